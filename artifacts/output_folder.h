@@ -1,0 +1,35 @@
+// Writes a set of files into a folder so that no failure loses what was there.
+
+#ifndef ONNXGRAD_ARTIFACTS_OUTPUT_FOLDER_H_
+#define ONNXGRAD_ARTIFACTS_OUTPUT_FOLDER_H_
+
+#include <filesystem>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "ir/bytes.h"
+#include "onnxgrad/artifacts.h"
+
+namespace onnxgrad {
+
+struct OutputFile {
+  std::string name;
+  Pieces content;
+};
+
+// Refuses, without touching anything, if a file would replace one of `inputs` or a folder.
+absl::Status CheckOutputFolder(const std::filesystem::path& folder,
+                               const std::vector<OutputFile>& files,
+                               const std::vector<std::filesystem::path>& inputs);
+
+// Creates the folder if need be. The last file is the manifest: the earlier manifest goes before
+// any file is replaced, and the new one comes after all are, so a folder with a manifest is whole.
+absl::Status WriteOutputFolder(const std::filesystem::path& folder,
+                               const std::vector<OutputFile>& files,
+                               const std::function<bool(const Progress&)>& on_progress);
+
+}  // namespace onnxgrad
+
+#endif  // ONNXGRAD_ARTIFACTS_OUTPUT_FOLDER_H_

@@ -1,0 +1,75 @@
+# Finds ONNX. Where no recent one is installed, builds the pinned source release once into a cache
+# that all checkouts and build folders share.
+
+set(ONNXGRAD_ONNX_VERSION 1.24.0)
+set(ONNXGRAD_ONNX_SHA256 71c1e22aaca5228f64475bdc6b0ae95b71156967fcc0a0792df23ec186d46350)
+
+if(DEFINED ENV{XDG_CACHE_HOME})
+  set(default_cache "$ENV{XDG_CACHE_HOME}/onnxgrad")
+else()
+  set(default_cache "$ENV{HOME}/.cache/onnxgrad")
+endif()
+set(ONNXGRAD_CACHE_DIR "${default_cache}" CACHE PATH "Where the pinned ONNX is built and kept")
+set(ONNXGRAD_ONNX_ARCHIVE "" CACHE FILEPATH "A local copy of ONNX's source release, for offline builds")
+
+function(onnxgrad_run step)
+  execute_process(COMMAND ${ARGN} RESULT_VARIABLE status OUTPUT_VARIABLE log ERROR_VARIABLE log)
+  if(NOT status EQUAL 0)
+    message(FATAL_ERROR "${log}\nCould not ${step}; the output is above.")
+  endif()
+endfunction()
+
+# pip does the download, so that the user's index, proxy and certificates apply.
+function(onnxgrad_download_onnx folder)
+  file(WRITE "${folder}/requirement.txt"
+       "onnx==${ONNXGRAD_ONNX_VERSION} --hash=sha256:${ONNXGRAD_ONNX_SHA256}\n")
+  onnxgrad_run("download ONNX with pip (offline, set ONNXGRAD_ONNX_ARCHIVE)"
+               "${Python_EXECUTABLE}" -m pip download --no-deps --no-binary onnx
+               --dest "${folder}" -r "${folder}/requirement.txt")
+endfunction()
+
+function(onnxgrad_build_onnx prefix)
+  file(LOCK "${prefix}.lock" GUARD FUNCTION)
+  if(EXISTS "${prefix}/complete")
+    return()
+  endif()
+  message(STATUS "Building ONNX ${ONNXGRAD_ONNX_VERSION} into ${prefix} (once; a few minutes)")
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  set(work "${prefix}.work")
+  file(REMOVE_RECURSE "${work}" "${prefix}")
+
+  set(archive "${ONNXGRAD_ONNX_ARCHIVE}")
+  if(NOT archive)
+    onnxgrad_download_onnx("${work}")
+    set(archive "${work}/onnx-${ONNXGRAD_ONNX_VERSION}.tar.gz")
+  endif()
+  file(SHA256 "${archive}" found)
+  if(NOT found STREQUAL ONNXGRAD_ONNX_SHA256)
+    message(FATAL_ERROR "${archive} has the SHA-256 ${found}, not ${ONNXGRAD_ONNX_SHA256}.")
+  endif()
+  file(ARCHIVE_EXTRACT INPUT "${archive}" DESTINATION "${work}")
+
+  # The lite runtime registers no descriptors, so a second ONNX in the process cannot clash with it.
+  onnxgrad_run("configure ONNX" "${CMAKE_COMMAND}" -G "${CMAKE_GENERATOR}"
+               -S "${work}/onnx-${ONNXGRAD_ONNX_VERSION}" -B "${work}/build"
+               "-DCMAKE_MAKE_PROGRAM=${CMAKE_MAKE_PROGRAM}"
+               "-DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER}"
+               "-DPython3_EXECUTABLE=${Python_EXECUTABLE}"
+               "-DCMAKE_INSTALL_PREFIX=${prefix}" -DCMAKE_INSTALL_LIBDIR=lib
+               -DCMAKE_BUILD_TYPE=Release "-DCMAKE_CXX_FLAGS_RELEASE=-O2 -DNDEBUG"
+               -DCMAKE_POSITION_INDEPENDENT_CODE=ON -DONNX_BUILD_PYTHON=OFF
+               -DONNX_USE_PROTOBUF_SHARED_LIBS=ON -DONNX_USE_LITE_PROTO=ON)
+  cmake_host_system_information(RESULT cores QUERY NUMBER_OF_LOGICAL_CORES)
+  onnxgrad_run("build ONNX" "${CMAKE_COMMAND}" --build "${work}/build" --parallel ${cores})
+  onnxgrad_run("install ONNX" "${CMAKE_COMMAND}" --install "${work}/build")
+  file(REMOVE_RECURSE "${work}")
+  file(TOUCH "${prefix}/complete")
+endfunction()
+
+find_package(Protobuf REQUIRED)
+find_package(ONNX ${ONNXGRAD_ONNX_VERSION} CONFIG QUIET)
+if(NOT ONNX_FOUND)
+  set(onnx_prefix "${ONNXGRAD_CACHE_DIR}/onnx-${ONNXGRAD_ONNX_VERSION}-protobuf-${Protobuf_VERSION}")
+  onnxgrad_build_onnx("${onnx_prefix}")
+  find_package(ONNX ${ONNXGRAD_ONNX_VERSION} CONFIG REQUIRED PATHS "${onnx_prefix}" NO_DEFAULT_PATH)
+endif()

@@ -1,0 +1,228 @@
+#include "ir/graph.h"
+
+#include <algorithm>
+
+#include <utility>
+
+#include "absl/container/flat_hash_set.h"
+#include "ir/dim.h"
+#include "ir/dtype.h"
+#include "ir/limits.h"
+#include "ir/schema.h"
+
+namespace onnxgrad {
+
+Arena::Arena() : schemas_(std::make_unique<Schemas>()) {}
+Arena::~Arena() = default;
+
+Value Arena::NewValue(ValueDef def) { return {this, &values_.emplace_back(std::move(def))}; }
+
+Type Arena::Identify(Type type) {
+  // The elements of a sequence may differ from each other, so no one symbol describes them.
+  if (!type.shape || type.is_sequence) return type;
+  for (Dim& dim : *type.shape) {
+    if (dim.is_unknown()) dim = AnonymousDim(anonymous_dims_++);
+  }
+  return type;
+}
+
+Value Arena::NewInput(Type type, std::string name) {
+  return NewValue({.type = Identify(std::move(type)), .name = std::move(name), .scope = scope()});
+}
+
+Value Arena::NewWeight(TensorPtr tensor, std::string name) {
+  Type type = TypeOf(*tensor);
+  return NewValue({.type = std::move(type), .name = std::move(name), .tensor = std::move(tensor)});
+}
+
+Value Arena::Literal(DType dtype, Ints dims, Contents elements) {
+  TensorPtr tensor = MakeTensor(dtype, std::move(dims), elements);
+  Value& literal = literals_[Text(dtype, tensor->dims, *tensor->data.Read())];
+  if (!literal) {
+    literal = NewWeight(std::move(tensor), "");
+    TrackContents(literal);
+  }
+  return literal;
+}
+
+Node* Arena::NewNode(Node node, std::vector<Type> output_types) {
+  if (nodes_.size() == kMaxBuiltNodes) {
+    faults_.Add(OverLimit("the model's gradient needs more than ", Count(kMaxBuiltNodes, "node"),
+                          ". Train fewer parameters, or nest loops less deeply."));
+  }
+  Node& placed = nodes_.emplace_back(std::move(node));
+  placed.id = nodes_.size() - 1;
+  placed.scope = scope();
+  if (placed.generated && placed.name.empty() && origin_ != nullptr) placed.name = origin_->name_;
+  placed.outputs.clear();
+  for (Type& type : output_types) {
+    placed.outputs.push_back(
+        NewValue({.type = Identify(std::move(type)), .producer = &placed, .scope = scope()}));
+  }
+  return &placed;
+}
+
+void Arena::OpenGraph(bool is_loop_body) {
+  open_.push_back(&graphs_.emplace_back(Graph{.parent = scope(), .is_loop_body = is_loop_body}));
+}
+
+Value Arena::AddGraphInput(Type type, std::string name) {
+  return open_.back()->inputs.emplace_back(NewInput(std::move(type), std::move(name)));
+}
+
+const Graph* Arena::CloseGraph(Values outputs) {
+  Graph* graph = open_.back();
+  open_.pop_back();
+  graph->outputs = std::move(outputs);
+  absl::flat_hash_set<const ValueDef*> seen;
+  const auto capture = [&](const Values& values) {
+    for (const Value value : values) {
+      if (value && value.def()->scope != graph && seen.insert(value.def()).second) {
+        graph->captures.push_back(value);
+      }
+    }
+  };
+  for (const Node* node : TopologicalOrder(graph->outputs, graph)) capture(Dependencies(*node));
+  capture(graph->outputs);
+  return graph;
+}
+
+Value Arena::Fail(const std::string& message) {
+  if (origin_ == nullptr) {
+    faults_.Add(Refusal(message));
+  } else {
+    faults_.Add({origin_->code_, Text(origin_->describe_(), ": ", message)});
+  }
+  return Poison();
+}
+
+Value Arena::Poison() { return NewValue({.poisoned = true}); }
+
+Arena::Origin::Origin(Arena& arena, std::string name, std::function<std::string()> describe,
+                      absl::StatusCode code)
+    : arena_(arena),
+      outer_(std::exchange(arena.origin_, this)),
+      name_(std::move(name)),
+      describe_(std::move(describe)),
+      code_(code) {}
+
+const Node* ProducerIf(Value value, const char* standard_op) {
+  const Node* node = Producer(value);
+  return node != nullptr && node->Is(standard_op) ? node : nullptr;
+}
+
+size_t OutputIndex(Value value) {
+  const Values& outputs = Producer(value)->outputs;
+  return std::ranges::find(outputs, value.def(), &Value::def) - outputs.begin();
+}
+
+bool AnyPoisoned(const Values& values) {
+  return std::ranges::any_of(values, [](Value value) { return value && value.def()->poisoned; });
+}
+
+std::vector<const Graph*> Subgraphs(const Node& node) {
+  std::vector<const Graph*> graphs;
+  for (const auto& [name, attribute] : node.attributes) {
+    if (const auto* graph = std::get_if<const Graph*>(&attribute.content)) graphs.push_back(*graph);
+  }
+  return graphs;
+}
+
+const Graph& Subgraph(const Node& node, const char* attribute) {
+  return *std::get<const Graph*>(node.attributes.at(attribute).content);
+}
+
+Values Dependencies(const Node& node) {
+  Values values;
+  std::ranges::copy_if(node.inputs, std::back_inserter(values),
+                       [](Value value) { return static_cast<bool>(value); });
+  for (const Graph* graph : Subgraphs(node)) {
+    values.insert(values.end(), graph->captures.begin(), graph->captures.end());
+  }
+  return values;
+}
+
+std::vector<const Node*> TopologicalOrder(const Values& roots, const Graph* scope, size_t first_id) {
+  struct Frame {
+    const Node* node = nullptr;
+    Values dependencies;
+    size_t next = 0;
+  };
+  std::vector<const Node*> order;
+  absl::flat_hash_set<const Node*> entered;
+  std::vector<Frame> stack = {{nullptr, roots}};
+  while (!stack.empty()) {
+    Frame& top = stack.back();
+    if (top.next == top.dependencies.size()) {
+      if (top.node != nullptr) order.push_back(top.node);
+      stack.pop_back();
+      continue;
+    }
+    const Node* node = Producer(top.dependencies[top.next++]);
+    if (node != nullptr && node->scope == scope && node->id >= first_id &&
+        entered.insert(node).second) {
+      stack.push_back({node, Dependencies(*node)});
+    }
+  }
+  return order;
+}
+
+std::vector<const Node*> AllNodes(const Values& roots, const Graph* scope) {
+  std::vector<const Node*> nodes;
+  for (const Node* node : TopologicalOrder(roots, scope)) {
+    for (const Graph* graph : Subgraphs(*node)) {
+      std::ranges::copy(AllNodes(graph->outputs, graph), std::back_inserter(nodes));
+    }
+    nodes.push_back(node);
+  }
+  return nodes;
+}
+
+bool IsRandom(const Node& node) {
+  if (node.Is("Dropout")) {
+    const Value training = View(node).x(2);
+    return training && training.constant_scalar() != 0;
+  }
+  return node.domain.empty() && (node.op_type.starts_with("Random") || node.Is("Bernoulli") ||
+                                 node.Is("Multinomial"));
+}
+
+void TrackContents(Value weight) {
+  const Tensor& tensor = *weight.def()->tensor;
+  const int64_t count = ElementCount(tensor.dims).value_or(kMaxTrackedElements + 1);
+  if (!tensor.has_data || !IsNumeric(tensor.dtype) || count > kMaxTrackedElements) return;
+  absl::StatusOr<Contents> contents = ReadElements(tensor, count);
+  weight.arena()->faults().Add(contents.status());
+  if (contents.ok()) weight.def()->contents = *std::move(contents);
+}
+
+const std::optional<Contents>& BakeContents(Value value) {
+  static const std::optional<Contents> kNothing;
+  if (!value) return kNothing;
+  for (Values pending = {value}; !pending.empty();) {
+    ValueDef* def = pending.back().def();
+    pending.pop_back();
+    if (def == nullptr || !def->contents || std::exchange(def->baked, true)) continue;
+    if (def->producer != nullptr && !def->producer->Is("Shape") && !def->producer->Is("Size")) {
+      std::ranges::copy(def->producer->inputs, std::back_inserter(pending));
+    }
+  }
+  return value.def()->contents;
+}
+
+std::string OperatorName(const Node& node) {
+  return Printable(node.domain.empty() ? node.op_type : Text(node.domain, ".", node.op_type));
+}
+
+std::string Describe(const Node& node) {
+  if (node.generated) return OperatorName(node);
+  return Text("node ", Quote(node.name), " (", OperatorName(node), ")");
+}
+
+std::string Describe(Value value) {
+  if (!value) return "nothing";
+  const std::string& name = value.def()->name;
+  return name.empty() ? ToString(value.type()) : Text(Quote(name), " (", value.type(), ")");
+}
+
+}  // namespace onnxgrad

@@ -1,0 +1,30 @@
+// Limits on the input, far above real models. docs/errors.md lists them for users.
+
+#ifndef ONNXGRAD_IR_LIMITS_H_
+#define ONNXGRAD_IR_LIMITS_H_
+
+#include <cstddef>
+#include <cstdint>
+
+namespace onnxgrad {
+
+// Nodes of the input, counted with every function inlined.
+inline constexpr size_t kMaxModelNodes = 1'000'000;
+
+// Nodes made in one run: all passes together, including those dropped again.
+inline constexpr size_t kMaxBuiltNodes = 12'000'000;
+
+// Subgraphs within subgraphs. Protobuf's own limit of 100 nested messages allows little more.
+inline constexpr int kMaxGraphDepth = 24;
+
+// Functions that call functions.
+inline constexpr int kMaxCallDepth = 64;
+
+inline constexpr int64_t kMaxRank = 64;
+
+// Elements of a tensor whose values inference follows; this also bounds constant folding.
+inline constexpr int64_t kMaxTrackedElements = 128;
+
+}  // namespace onnxgrad
+
+#endif  // ONNXGRAD_IR_LIMITS_H_
