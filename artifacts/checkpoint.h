@@ -3,6 +3,7 @@
 #ifndef ONNXGRAD_ARTIFACTS_CHECKPOINT_H_
 #define ONNXGRAD_ARTIFACTS_CHECKPOINT_H_
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
@@ -16,7 +17,7 @@ namespace onnxgrad {
 struct StoredTensor {
   std::string name;
   TensorPtr tensor;
-  bool trainable = true;
+  bool trainable = true;  // The `ort` format alone records this.
 };
 
 struct Checkpoint {
@@ -24,19 +25,31 @@ struct Checkpoint {
   bool nominal = false;  // Names and element types only. The `ort` format alone has this.
 };
 
-// ONNX Runtime's format: one FlatBuffer, and above 1800 MiB a second file, "<name>.data".
+// Says what keeps these tensors from being a checkpoint in a format that `holds` certain types.
+std::optional<std::string> CheckTensors(const Checkpoint& checkpoint, bool (*holds)(DType));
+
+// ONNX Runtime's format: one FlatBuffer, and from 1800 MiB on a second file, "<name>.data".
 struct OrtCheckpointFiles {
   Pieces main;
   std::optional<Pieces> data;
 };
 
+// The runtime's own threshold: it rounds the total up to a MiB before comparing with 1800.
+inline constexpr uint64_t kOrtInlineLimit = uint64_t{1799} << 20U;
+
 // Whether ONNX Runtime loads a checkpoint that holds this type.
 bool OrtCheckpointHolds(DType dtype);
 
-absl::StatusOr<OrtCheckpointFiles> WriteOrtCheckpoint(const Checkpoint& checkpoint);
+absl::StatusOr<OrtCheckpointFiles> WriteOrtCheckpoint(const Checkpoint& checkpoint,
+                                                      uint64_t inline_limit = kOrtInlineLimit);
+
+// The trainable tensors come first. Optimizer state and properties are passed over.
 absl::StatusOr<Checkpoint> ReadOrtCheckpoint(const Bytes& main, const std::optional<Bytes>& data);
 
+// Tensors of wider types come first, which aligns each to its element size.
 absl::StatusOr<Pieces> WriteSafetensors(const Checkpoint& checkpoint);
+
+// The tensors are in the order of their data.
 absl::StatusOr<Checkpoint> ReadSafetensors(const Bytes& file);
 
 }  // namespace onnxgrad

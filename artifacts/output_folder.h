@@ -14,6 +14,9 @@
 
 namespace onnxgrad {
 
+// Within the output folder: holds the new files until all are complete, then briefly the old ones.
+inline constexpr char kStagingFolder[] = ".onnxgrad-staging";
+
 struct OutputFile {
   std::string name;
   Pieces content;
@@ -26,6 +29,8 @@ absl::Status CheckOutputFolder(const std::filesystem::path& folder,
 
 // Creates the folder if need be. The last file is the manifest: the earlier manifest goes before
 // any file is replaced, and the new one comes after all are, so a folder with a manifest is whole.
+// Waits for other writers of the folder. A failure, or a cancellation by `on_progress` (which may
+// be empty), leaves the folder as it was.
 absl::Status WriteOutputFolder(const std::filesystem::path& folder,
                                const std::vector<OutputFile>& files,
                                const std::function<bool(const Progress&)>& on_progress);

@@ -1,0 +1,9 @@
+find_package(GTest REQUIRED)
+
+file(GLOB test_sources CONFIGURE_DEPENDS *_test.cc)
+add_executable(onnxgrad_tests ${test_sources})
+target_compile_definitions(onnxgrad_tests PRIVATE ONNXGRAD_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+# Optimising the tests would take longer than running them.
+target_compile_options(onnxgrad_tests PRIVATE -O0)
+target_link_libraries(onnxgrad_tests PRIVATE onnxgrad_objects GTest::gtest_main)
+add_test(NAME onnxgrad_tests COMMAND onnxgrad_tests)
