@@ -73,7 +73,7 @@ class Artifacts:
         return run(self.path(kind), self.checkpoint | feeds, optimize=optimize)
 
 
-def _run_cli_on(model, folder, options, target):
+def run_cli_on(model, folder, *options, target="standard"):
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     if isinstance(model, onnx.ModelProto):
@@ -84,14 +84,14 @@ def _run_cli_on(model, folder, options, target):
 
 def generate(model, folder, *options, target="standard"):
     """Generates into folder/artifacts from a ModelProto or a path."""
-    process = _run_cli_on(model, folder, options, target)
+    process = run_cli_on(model, folder, *options, target=target)
     assert process.returncode == 0, process.stderr
     return Artifacts(Path(folder) / "artifacts", process)
 
 
 def refusal(model, folder, *options, target="standard"):
     """The message with which the CLI refuses the model."""
-    process = _run_cli_on(model, folder, options, target)
+    process = run_cli_on(model, folder, *options, target=target)
     assert process.returncode == 1, process.stdout + process.stderr
     return process.stderr
 

@@ -1,0 +1,59 @@
+"""The optimizer model of target standard."""
+
+import numpy as np
+import onnx
+import pytest
+from optimizer_oracles import LEARNING_RATE, OPTIMIZERS, train_in_torch
+from small_models import MLP_FEEDS, MLP_WEIGHTS, mlp, mlp_loss
+from support import assert_close, check_structure, declared_shape, generate, runner
+
+STEPS = 5
+
+
+def train(artifacts, dtype):
+    step_inputs = artifacts.model("optimizer").graph.input
+    backward, update = runner(artifacts.path("training")), runner(artifacts.path("optimizer"))
+    state = artifacts.checkpoint
+    for value in step_inputs[2:]:
+        element = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+        state.setdefault(value.name, np.zeros(declared_shape(value), element))
+    feeds = {name: array.astype(dtype) for name, array in MLP_FEEDS.items()}
+    for step in range(1, STEPS + 1):
+        state |= backward(state | feeds)
+        updated = update(
+            state | {"learning_rate": np.float32(LEARNING_RATE), "step": np.int64(step)}
+        )
+        state |= {name.removesuffix("_next"): array for name, array in updated.items()}
+    return state
+
+
+@pytest.mark.parametrize("options", OPTIMIZERS)
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("float32", 2e-5), ("float64", 1e-6), ("float16", 1e-2)]
+)
+def test_steps_match_pytorch(options, dtype, tolerance, tmp_path):
+    artifacts = generate(mlp(dtype), tmp_path, "--loss", "mse", *options.split())
+    check_structure(artifacts.path("optimizer"))
+    state = train(artifacts, dtype)
+    for name, expected in train_in_torch(options, MLP_WEIGHTS, mlp_loss, STEPS).items():
+        assert_close(state[name], expected, tolerance, name)
+
+
+@pytest.mark.parametrize(
+    ("options", "states"),
+    [
+        ("--optimizer adamw", ["_exp_avg", "_exp_avg_sq"]),
+        ("--optimizer sgd", []),
+        ("--optimizer sgd --momentum 0.9", ["_momentum"]),
+    ],
+)
+def test_inputs_and_outputs(options, states, tmp_path):
+    graph = generate(mlp(), tmp_path, "--loss", "mse", *options.split()).model("optimizer").graph
+    inputs = [name + suffix for name in MLP_WEIGHTS for suffix in ("", "_grad", *states)]
+    assert [value.name for value in graph.input] == ["learning_rate", "step", *inputs]
+    assert [v.name for v in graph.output] == [f"{n}_next" for n in inputs if "_grad" not in n]
+
+
+def test_none_writes_no_model(tmp_path):
+    artifacts = generate(mlp(), tmp_path, "--loss", "mse", "--optimizer", "none")
+    assert not artifacts.path("optimizer").exists()
