@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <string>
+#include <type_traits>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -20,7 +21,9 @@ inline std::string ToString(const Dim& dim) { return dim.ToString(); }
 std::string Text(const auto&... parts) {
   std::string text;
   const auto append = [&text](const auto& part) {
-    if constexpr (requires { absl::AlphaNum(part); }) {
+    // Abseil would print an enum as its number.
+    if constexpr (!std::is_enum_v<std::decay_t<decltype(part)>> &&
+                  requires { absl::AlphaNum(part); }) {
       absl::StrAppend(&text, part);
     } else {
       text += ToString(part);
