@@ -1,0 +1,47 @@
+// A temporary folder that goes with its owner.
+
+#ifndef ONNXGRAD_TESTS_CPP_SCRATCH_FOLDER_H_
+#define ONNXGRAD_TESTS_CPP_SCRATCH_FOLDER_H_
+
+#include <cerrno>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <string>
+#include <system_error>
+
+namespace onnxgrad {
+
+class ScratchFolder {
+ public:
+  ScratchFolder() {
+    std::string pattern = std::filesystem::temp_directory_path() / "onnxgrad-XXXXXX";
+    if (mkdtemp(pattern.data()) == nullptr) throw std::system_error(errno, std::generic_category());
+    path_ = std::filesystem::canonical(pattern);
+  }
+  ScratchFolder(const ScratchFolder&) = delete;
+  ScratchFolder& operator=(const ScratchFolder&) = delete;
+  ~ScratchFolder() {
+    std::error_code ignored;
+    std::filesystem::remove_all(path_, ignored);
+  }
+
+  const std::filesystem::path& path() const { return path_; }
+  std::filesystem::path operator/(const std::string& name) const { return path_ / name; }
+
+  // Writes a new file, with the folders that lead to it, and returns its path.
+  std::filesystem::path Write(const std::string& name, const std::string& content) const {
+    std::filesystem::path file = path_ / name;
+    std::filesystem::create_directories(file.parent_path());
+    std::filesystem::remove(file);
+    std::ofstream(file, std::ios::binary) << content;
+    return file;
+  }
+
+ private:
+  std::filesystem::path path_;
+};
+
+}  // namespace onnxgrad
+
+#endif  // ONNXGRAD_TESTS_CPP_SCRATCH_FOLDER_H_
