@@ -196,7 +196,7 @@ bool CheckClaims(const Sample& a, const Sample& b) {
 }
 
 TEST(Dim, RandomExpressionsAndClaimsHoldAtConcreteSizes) {
-  std::mt19937 random(20);  // NOLINT(*-msc*,*-random-generator-seed): repeatable on purpose.
+  std::mt19937 random(20);
   const auto pick = [&random](const auto& list) { return list[random() % list.size()]; };
   constexpr std::array<double, 9> kSizes = {0, 1, 1, 2, 3, 4, 5, 7, 12};
   int bounds = 0;

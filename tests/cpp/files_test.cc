@@ -244,26 +244,26 @@ Tree TreeOfSet(const std::string& content) {
   return {{"a", content}, {"b", content}, {"manifest", content}};
 }
 
-// Starts with an earlier set in `out_`.
+// Starts with an earlier set in `out`.
 class OutputFolder : public testing::Test {
  protected:
-  void SetUp() override { ASSERT_TRUE(Succeeds(WriteOutputFolder(out_, Set("old"), nullptr))); }
-  void ExpectUntouched() const { EXPECT_EQ(TreeOf(out_), TreeOfSet("old")); }
+  void SetUp() override { ASSERT_TRUE(Succeeds(WriteOutputFolder(out, Set("old"), nullptr))); }
+  void ExpectUntouched() const { EXPECT_EQ(TreeOf(out), TreeOfSet("old")); }
 
-  ScratchFolder scratch_;
-  fs::path out_ = scratch_ / "deep/out";
+  ScratchFolder scratch;
+  fs::path out = scratch / "deep/out";
 };
 
 TEST_F(OutputFolder, ReplacesItsFilesAndNoOthers) {
-  scratch_.Write("deep/out/notes", "mine");
-  ASSERT_TRUE(Succeeds(WriteOutputFolder(out_, Set("new"), nullptr)));
+  scratch.Write("deep/out/notes", "mine");
+  ASSERT_TRUE(Succeeds(WriteOutputFolder(out, Set("new"), nullptr)));
   Tree expected = TreeOfSet("new");
   expected["notes"] = "mine";
-  EXPECT_EQ(TreeOf(out_), expected);
+  EXPECT_EQ(TreeOf(out), expected);
 }
 
 TEST_F(OutputFolder, CopiesInChunksAndGathersSmallPieces) {
-  const Bytes source = Bytes::OfFile(scratch_.Write("source", Pattern(17 * kMiB))).value();
+  const Bytes source = Bytes::OfFile(scratch.Write("source", Pattern(17 * kMiB))).value();
   OutputFile file{"a"};
   for (uint64_t i = 0; i < 1000; ++i) {
     file.content.Append(source.Sub(i, 3));
@@ -272,23 +272,23 @@ TEST_F(OutputFolder, CopiesInChunksAndGathersSmallPieces) {
   }
   uint64_t done = 0;
   int calls = 0;
-  ASSERT_TRUE(Succeeds(WriteOutputFolder(out_, {file}, [&](const Progress& progress) {
+  ASSERT_TRUE(Succeeds(WriteOutputFolder(out, {file}, [&](const Progress& progress) {
     EXPECT_EQ(progress.total, file.content.size());
     EXPECT_LE(progress.done - std::exchange(done, progress.done), 9 * kMiB);
     return ++calls < 20;
   })));
   EXPECT_EQ(done, file.content.size());
-  EXPECT_TRUE(ReadFile(out_ / "a") == file.content.Read().value());
+  EXPECT_TRUE(ReadFile(out / "a") == file.content.Read().value());
 }
 
 TEST_F(OutputFolder, CancellingAtAnyPointChangesNothing) {
-  const Tree before = TreeOf(scratch_.path());
-  for (const fs::path& folder : {out_, scratch_ / "new/nested/"}) {
+  const Tree before = TreeOf(scratch.path());
+  for (const fs::path& folder : {out, scratch / "new/nested/"}) {
     for (int calls = 0; calls < 5; ++calls) {
       int left = calls;
       EXPECT_TRUE(Fails(WriteOutputFolder(folder, Set("new"), [&](auto&) { return left-- > 0; }),
                         Code::kCancelled));
-      EXPECT_EQ(TreeOf(scratch_.path()), before);
+      EXPECT_EQ(TreeOf(scratch.path()), before);
     }
   }
 }
@@ -297,21 +297,21 @@ TEST_F(OutputFolder, AThrowingCallbackChangesNothing) {
   const auto throws = [](const Progress& progress) {
     return progress.done == 0 ? true : throw std::runtime_error("stop");
   };
-  EXPECT_THROW(WriteOutputFolder(out_, Set("new"), throws).IgnoreError(), std::runtime_error);
+  EXPECT_THROW(WriteOutputFolder(out, Set("new"), throws).IgnoreError(), std::runtime_error);
   ExpectUntouched();
 }
 
 TEST_F(OutputFolder, AFailedWriteNamesTheFinalFile) {
-  const std::vector<OutputFile> files = {File("a", SparseFile(scratch_, kMiB))};
+  const std::vector<OutputFile> files = {File("a", SparseFile(scratch, kMiB))};
   rlimit usual = {};
   ASSERT_EQ(getrlimit(RLIMIT_FSIZE, &usual), 0);
   const rlimit tight = {1000, usual.rlim_max};
   const auto handler = std::signal(SIGXFSZ, SIG_IGN);
   setrlimit(RLIMIT_FSIZE, &tight);
-  const absl::Status status = WriteOutputFolder(out_, files, nullptr);
+  const absl::Status status = WriteOutputFolder(out, files, nullptr);
   setrlimit(RLIMIT_FSIZE, &usual);
   EXPECT_NE(std::signal(SIGXFSZ, handler), SIG_ERR);
-  EXPECT_TRUE(Fails(status, Code::kUnavailable, {Quote(out_ / "a"), "ulimit -f"}));
+  EXPECT_TRUE(Fails(status, Code::kUnavailable, {Quote(out / "a"), "ulimit -f"}));
   ExpectUntouched();
 }
 
@@ -319,28 +319,28 @@ TEST_F(OutputFolder, AFailedRenameRestoresTheEarlierSet) {
   std::vector<OutputFile> files = Set("new");
   files[1].name = "late";
   const auto obstruct = [&](const Progress&) {
-    fs::create_directory(out_ / "late");
+    fs::create_directory(out / "late");
     return true;
   };
-  EXPECT_TRUE(Fails(WriteOutputFolder(out_, files, obstruct), Code::kUnavailable, {"late'"}));
-  fs::remove(out_ / "late");
+  EXPECT_TRUE(Fails(WriteOutputFolder(out, files, obstruct), Code::kUnavailable, {"late'"}));
+  fs::remove(out / "late");
   ExpectUntouched();
 }
 
 TEST_F(OutputFolder, NoticesASourceThatChanged) {
-  const Bytes source = SparseFile(scratch_, kMiB);
+  const Bytes source = SparseFile(scratch, kMiB);
   fs::resize_file(source.path(), 1);
-  EXPECT_TRUE(Fails(WriteOutputFolder(out_, {File("a", source)}, nullptr), Code::kUnavailable,
+  EXPECT_TRUE(Fails(WriteOutputFolder(out, {File("a", source)}, nullptr), Code::kUnavailable,
                     {"sparse' changed"}));
   ExpectUntouched();
 }
 
 TEST_F(OutputFolder, ChecksFreeSpaceBeforeWriting) {
-  const Bytes source = SparseFile(scratch_, 1024 * kMiB);
+  const Bytes source = SparseFile(scratch, 1024 * kMiB);
   OutputFile file{"a"};
-  while (file.content.size() / 2 <= fs::space(out_).capacity) file.content.Append(source);
-  EXPECT_TRUE(Fails(WriteOutputFolder(out_, {file}, [](auto&) { return false; }),
-                    Code::kUnavailable, {"Free some space"}));
+  while (file.content.size() / 2 <= fs::space(out).capacity) file.content.Append(source);
+  EXPECT_TRUE(Fails(WriteOutputFolder(out, {file}, [](auto&) { return false; }), Code::kUnavailable,
+                    {"Free some space"}));
   ExpectUntouched();
 }
 
@@ -348,81 +348,80 @@ TEST_F(OutputFolder, AKilledRunLeavesTheEarlierSetAndIsCleanedUpAfter) {
   const auto die = [](const Progress& progress) {
     return progress.done < 6 || raise(SIGKILL) != 0;
   };
-  EXPECT_EXIT(WriteOutputFolder(out_, Set("new"), die).IgnoreError(),
+  EXPECT_EXIT(WriteOutputFolder(out, Set("new"), die).IgnoreError(),
               testing::KilledBySignal(SIGKILL), "");
-  EXPECT_TRUE(fs::exists(out_ / kStagingFolder));
-  for (const char* name : {"a", "b", "manifest"}) EXPECT_EQ(ReadFile(out_ / name), "old");
-  ASSERT_TRUE(Succeeds(WriteOutputFolder(out_, Set("next"), nullptr)));
-  EXPECT_EQ(TreeOf(out_), TreeOfSet("next"));
+  EXPECT_TRUE(fs::exists(out / kStagingFolder));
+  for (const char* name : {"a", "b", "manifest"}) EXPECT_EQ(ReadFile(out / name), "old");
+  ASSERT_TRUE(Succeeds(WriteOutputFolder(out, Set("next"), nullptr)));
+  EXPECT_EQ(TreeOf(out), TreeOfSet("next"));
 }
 
 TEST_F(OutputFolder, WaitsForTheLockAndCanBeCancelledMeanwhile) {
-  const FileDescriptor other(open(out_.c_str(), O_RDONLY));
+  const FileDescriptor other(open(out.c_str(), O_RDONLY));
   ASSERT_EQ(flock(other.get(), LOCK_EX), 0);
-  const fs::path theirs = scratch_.Write(Text("deep/out/", kStagingFolder, "/theirs"), "busy");
+  const fs::path theirs = scratch.Write(Text("deep/out/", kStagingFolder, "/theirs"), "busy");
   EXPECT_TRUE(
-      Fails(WriteOutputFolder(out_, Set("new"), [](auto&) { return false; }), Code::kCancelled));
+      Fails(WriteOutputFolder(out, Set("new"), [](auto&) { return false; }), Code::kCancelled));
   EXPECT_TRUE(fs::exists(theirs));
 
   // The other run fails, and takes its folder along.
   int waits = 0;
-  ASSERT_TRUE(Succeeds(WriteOutputFolder(out_, Set("new"), [&](const Progress& progress) {
+  ASSERT_TRUE(Succeeds(WriteOutputFolder(out, Set("new"), [&](const Progress& progress) {
     if (progress.stage.starts_with("waiting") && ++waits == 2) {
-      fs::remove_all(out_);
+      fs::remove_all(out);
       flock(other.get(), LOCK_UN);
     }
     return true;
   })));
   EXPECT_EQ(waits, 2);
-  EXPECT_EQ(TreeOf(out_), TreeOfSet("new"));
+  EXPECT_EQ(TreeOf(out), TreeOfSet("new"));
 }
 
 TEST_F(OutputFolder, ConcurrentRunsLeaveOneWholeSet) {
   std::vector<std::thread> runs;
   for (const char* content : {"1", "2", "3", "4"}) {
     runs.emplace_back(
-        [this, content] { EXPECT_TRUE(Succeeds(WriteOutputFolder(out_, Set(content), nullptr))); });
+        [this, content] { EXPECT_TRUE(Succeeds(WriteOutputFolder(out, Set(content), nullptr))); });
   }
   for (std::thread& run : runs) run.join();
-  EXPECT_EQ(TreeOf(out_), TreeOfSet(ReadFile(out_ / "manifest")));
+  EXPECT_EQ(TreeOf(out), TreeOfSet(ReadFile(out / "manifest")));
 }
 
 TEST_F(OutputFolder, NeverReplacesAnInput) {
-  fs::create_symlink(out_ / "a", scratch_ / "symbolic");
-  fs::create_hard_link(out_ / "b", scratch_ / "hard");
-  fs::create_directory_symlink(out_, scratch_ / "alias");
-  const fs::path staged = scratch_.Write(Text("deep/out/", kStagingFolder, "/new/model"), "model");
-  fs::create_symlink(staged, scratch_ / "to_staged");
-  for (const fs::path& folder : {out_, scratch_ / "alias", out_ / "absent/.."}) {
+  fs::create_symlink(out / "a", scratch / "symbolic");
+  fs::create_hard_link(out / "b", scratch / "hard");
+  fs::create_directory_symlink(out, scratch / "alias");
+  const fs::path staged = scratch.Write(Text("deep/out/", kStagingFolder, "/new/model"), "model");
+  fs::create_symlink(staged, scratch / "to_staged");
+  for (const fs::path& folder : {out, scratch / "alias", out / "absent/.."}) {
     for (const fs::path& input :
-         {out_ / "a", scratch_ / "symbolic", scratch_ / "hard", staged, scratch_ / "to_staged"}) {
+         {out / "a", scratch / "symbolic", scratch / "hard", staged, scratch / "to_staged"}) {
       EXPECT_TRUE(Fails(CheckOutputFolder(folder, Set("new"), {input}), Code::kFailedPrecondition,
                         {Quote(input)}));
     }
   }
+  EXPECT_TRUE(Succeeds(CheckOutputFolder(out, Set("new"), {scratch.Write("deep/out/model", "")})));
+  const Bytes source = Bytes::OfFile(out / "a").value();
   EXPECT_TRUE(
-      Succeeds(CheckOutputFolder(out_, Set("new"), {scratch_.Write("deep/out/model", "")})));
-  const Bytes source = Bytes::OfFile(out_ / "a").value();
-  EXPECT_TRUE(
-      Fails(WriteOutputFolder(out_, {File("a", source)}, nullptr), Code::kFailedPrecondition));
+      Fails(WriteOutputFolder(out, {File("a", source)}, nullptr), Code::kFailedPrecondition));
 }
 
 TEST_F(OutputFolder, WritesThroughNoLink) {
-  const fs::path precious = scratch_.Write("elsewhere/precious", "mine");
-  fs::remove(out_ / "a");
-  fs::create_symlink(precious, out_ / "a");
-  fs::create_directory_symlink(precious.parent_path(), out_ / kStagingFolder);
-  ASSERT_TRUE(Succeeds(WriteOutputFolder(out_, Set("new"), nullptr)));
-  EXPECT_EQ(TreeOf(out_), TreeOfSet("new"));
+  const fs::path precious = scratch.Write("elsewhere/precious", "mine");
+  fs::remove(out / "a");
+  fs::create_symlink(precious, out / "a");
+  fs::create_directory_symlink(precious.parent_path(), out / kStagingFolder);
+  ASSERT_TRUE(Succeeds(WriteOutputFolder(out, Set("new"), nullptr)));
+  EXPECT_EQ(TreeOf(out), TreeOfSet("new"));
   EXPECT_EQ(TreeOf(precious.parent_path()), (Tree{{"precious", "mine"}}));
 }
 
 TEST_F(OutputFolder, RefusesPathsThatCannotWork) {
   EXPECT_TRUE(
-      Fails(CheckOutputFolder(out_ / "a/sub", Set(""), {}), Code::kUnavailable, {"is a file"}));
-  EXPECT_TRUE(Fails(CheckOutputFolder(scratch_.path(), {{"deep"}}, {}), Code::kUnavailable,
+      Fails(CheckOutputFolder(out / "a/sub", Set(""), {}), Code::kUnavailable, {"is a file"}));
+  EXPECT_TRUE(Fails(CheckOutputFolder(scratch.path(), {{"deep"}}, {}), Code::kUnavailable,
                     {"is a folder"}));
-  EXPECT_TRUE(Fails(CheckOutputFolder(out_, {{"../a"}}, {}), Code::kInvalidArgument, {"prefix"}));
+  EXPECT_TRUE(Fails(CheckOutputFolder(out, {{"../a"}}, {}), Code::kInvalidArgument, {"prefix"}));
 }
 
 }  // namespace

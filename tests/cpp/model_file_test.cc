@@ -48,10 +48,10 @@ absl::StatusOr<std::string> WeightOf(const absl::StatusOr<ModelFile::Ptr>& file)
 class ModelFileTest : public testing::Test {
  protected:
   absl::StatusOr<ModelFile::Ptr> Open(const std::string& content) const {
-    return ModelFile::Open(scratch_.Write("model/net.onnx", content));
+    return ModelFile::Open(scratch.Write("model/net.onnx", content));
   }
 
-  ScratchFolder scratch_;
+  ScratchFolder scratch;
 };
 
 TEST_F(ModelFileTest, NamesImpostorsForWhatTheyAre) {
@@ -72,10 +72,10 @@ TEST_F(ModelFileTest, NamesImpostorsForWhatTheyAre) {
 }
 
 TEST_F(ModelFileTest, RefusesWhatIsNoRegularFile) {
-  ASSERT_EQ(mkfifo((scratch_ / "pipe").c_str(), 0600), 0);
-  EXPECT_TRUE(Fails(ModelFile::Open(scratch_ / "pipe"), Code::kUnavailable, {"a pipe"}));
-  EXPECT_TRUE(Fails(ModelFile::Open(scratch_.path()), Code::kUnavailable, {"a folder"}));
-  EXPECT_TRUE(Fails(ModelFile::Open(scratch_ / "absent"), Code::kUnavailable, {"absent'"}));
+  ASSERT_EQ(mkfifo((scratch / "pipe").c_str(), 0600), 0);
+  EXPECT_TRUE(Fails(ModelFile::Open(scratch / "pipe"), Code::kUnavailable, {"a pipe"}));
+  EXPECT_TRUE(Fails(ModelFile::Open(scratch.path()), Code::kUnavailable, {"a folder"}));
+  EXPECT_TRUE(Fails(ModelFile::Open(scratch / "absent"), Code::kUnavailable, {"absent'"}));
 }
 
 TEST_F(ModelFileTest, LeavesLargeInlineWeightsOnDisk) {
@@ -91,7 +91,7 @@ TEST_F(ModelFileTest, LeavesLargeInlineWeightsOnDisk) {
        {std::pair(graph.initializer(0), 'a'), std::pair(graph.node(0).attribute(0).t(), 'b'),
         std::pair(graph.node(0).attribute(1).g().initializer(0), 'c')}) {
     const TensorPtr tensor = file->Locate(proto, "w").value();
-    EXPECT_EQ(tensor->data.path(), scratch_ / "model/net.onnx");
+    EXPECT_EQ(tensor->data.path(), scratch / "model/net.onnx");
     EXPECT_EQ(tensor->data.Read().value(), std::string(20000, fill));
   }
 }
@@ -114,10 +114,10 @@ TEST_F(ModelFileTest, RefusesDimsThatDoNotFitTheData) {
 }
 
 TEST_F(ModelFileTest, ReadsExternalDataWithinItsFolder) {
-  const fs::path data = scratch_.Write("model/sub/data", "..12345678");
+  const fs::path data = scratch.Write("model/sub/data", "..12345678");
   const auto file = Open(ExternalModel("./sub/data", "2"));
   EXPECT_EQ(WeightOf(file).value(), "12345678");
-  EXPECT_EQ(file.value()->paths(), (std::vector{scratch_ / "model/net.onnx", data}));
+  EXPECT_EQ(file.value()->paths(), (std::vector{scratch / "model/net.onnx", data}));
   EXPECT_TRUE(
       Fails(WeightOf(Open(ExternalModel("sub/data", "3"))), Code::kDataLoss, {"truncated"}));
   EXPECT_TRUE(Fails(WeightOf(Open(ExternalModel("sub/data", "-1"))), Code::kDataLoss, {"'-1'"}));
@@ -127,11 +127,11 @@ TEST_F(ModelFileTest, ReadsExternalDataWithinItsFolder) {
 }
 
 TEST_F(ModelFileTest, ReadsNothingOutsideItsFolder) {
-  const fs::path outside = scratch_.Write("model2/data", "12345678");
-  scratch_.Write("model/sub/data", "12345678");
-  fs::create_symlink(outside, scratch_ / "model/link");
-  fs::create_symlink(scratch_.Write("blobs/data", "12345678"), scratch_ / "model/blob");
-  fs::create_directory_symlink(outside.parent_path(), scratch_ / "model/door");
+  const fs::path outside = scratch.Write("model2/data", "12345678");
+  scratch.Write("model/sub/data", "12345678");
+  fs::create_symlink(outside, scratch / "model/link");
+  fs::create_symlink(scratch.Write("blobs/data", "12345678"), scratch / "model/blob");
+  fs::create_directory_symlink(outside.parent_path(), scratch / "model/door");
   for (const std::string& location :
        std::vector<std::string>{"../model2/data", "sub/../../model2/data", outside, "link", "blob",
                                 "door/data", std::string("sub/data\0x", 10)}) {
@@ -141,22 +141,22 @@ TEST_F(ModelFileTest, ReadsNothingOutsideItsFolder) {
 }
 
 TEST_F(ModelFileTest, FollowsAHuggingFaceCacheToItsOwnBlobsOnly) {
-  const fs::path snapshot = scratch_ / "models--a/snapshots/0a/onnx";
+  const fs::path snapshot = scratch / "models--a/snapshots/0a/onnx";
   fs::create_directories(snapshot);
-  fs::create_symlink(scratch_.Write("models--a/blobs/1b", ExternalModel("data")),
+  fs::create_symlink(scratch.Write("models--a/blobs/1b", ExternalModel("data")),
                      snapshot / "net.onnx");
-  scratch_.Write("models--a/blobs/2c", "12345678");
+  scratch.Write("models--a/blobs/2c", "12345678");
   fs::create_symlink("../../../blobs/2c", snapshot / "data");
   EXPECT_EQ(WeightOf(ModelFile::Open(snapshot / "net.onnx")).value(), "12345678");
   fs::remove(snapshot / "data");
-  fs::create_symlink(scratch_.Write("models--b/blobs/2c", "12345678"), snapshot / "data");
+  fs::create_symlink(scratch.Write("models--b/blobs/2c", "12345678"), snapshot / "data");
   EXPECT_TRUE(
       Fails(WeightOf(ModelFile::Open(snapshot / "net.onnx")), Code::kDataLoss, {"outside"}));
 }
 
 TEST_F(ModelFileTest, ReadsOrRefusesText) {
   const auto open = [this](const std::string& graph) {
-    return ModelFile::OpenBinaryOrText(scratch_.Write("rules.txt", "<ir_version: 10>\n" + graph));
+    return ModelFile::OpenBinaryOrText(scratch.Write("rules.txt", "<ir_version: 10>\n" + graph));
   };
   EXPECT_EQ(open("g (float x) => (float y) { y = Relu(x) }").value()->proto().graph().node_size(),
             1);

@@ -19,7 +19,7 @@ shift 2
 [[ $# -gt 0 ]] || set -- model_loader ort_checkpoint safetensors pipeline
 PATH=$root/.venv/bin:$PATH
 
-if [[ ! -f $build/build.ninja ]]; then
+if [[ ! -f $build/CMakeCache.txt ]]; then
   cmake -S "$root" -B "$build" -G Ninja -DCMAKE_CXX_COMPILER="${CXX:-clang++}" \
     -DCMAKE_BUILD_TYPE=Release -DCMAKE_CXX_FLAGS_RELEASE="-O1 -gline-tables-only -DNDEBUG" \
     -DONNXGRAD_BUILD_FUZZERS=ON -DONNXGRAD_SANITIZE=ON
