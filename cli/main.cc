@@ -1,0 +1,79 @@
+// generate-artifacts: the command-line front of onnxgrad::GenerateArtifacts.
+
+#include <unistd.h>
+
+#include <csignal>
+#include <iostream>
+#include <string>
+#include <variant>
+
+#include "flags.h"
+#include "onnxgrad/artifacts.h"
+
+namespace onnxgrad::cli {
+namespace {
+
+volatile std::sig_atomic_t interrupted = 0;
+
+// The first signal lets generation clean up after itself; a second one kills.
+void Interrupt(int /*signal*/) {
+  interrupted = 1;
+  std::signal(SIGINT, SIG_DFL);
+  std::signal(SIGTERM, SIG_DFL);
+}
+
+// One line on a terminal that is overwritten in place. Logs get none of it.
+class ProgressLine {
+ public:
+  void Show(const Progress& progress) {
+    if (progress.total == 0) return Print(progress.stage);
+    Print(progress.stage + " " + std::to_string(100 * progress.done / progress.total) + "%");
+  }
+  void Clear() { Print(""); }
+
+ private:
+  void Print(const std::string& text) {
+    if (!is_terminal_ || text == shown_) return;
+    std::cerr << '\r' + std::string(shown_.size(), ' ') + '\r' + text;
+    shown_ = text;
+  }
+
+  bool is_terminal_ = isatty(STDERR_FILENO) != 0;
+  std::string shown_;
+};
+
+ExitCode Generate(Request& request) {
+  std::signal(SIGINT, Interrupt);
+  std::signal(SIGTERM, Interrupt);
+  std::signal(SIGXFSZ, SIG_IGN);  // A file size limit then fails the write, as a full disk does.
+
+  ProgressLine line;
+  request.options.on_progress = [&line](const Progress& progress) {
+    line.Show(progress);
+    return interrupted == 0;
+  };
+  const absl::StatusOr<Report> report = GenerateArtifacts(request.model, request.options);
+  line.Clear();
+
+  if (!report.ok()) {
+    std::cerr << "error: " << report.status().message() << '\n';
+    return absl::IsInvalidArgument(report.status()) ? ExitCode::kBadUsage : ExitCode::kRefused;
+  }
+  for (const std::string& warning : report->warnings) std::cerr << "warning: " << warning << '\n';
+  std::cout << FormatReport(*report);
+  return ExitCode::kDone;
+}
+
+ExitCode Run(int argc, const char* const* argv) {
+  std::variant<Request, ExitCode> parsed = ParseFlags(argc, argv);
+  Request* request = std::get_if<Request>(&parsed);
+  const ExitCode code = request != nullptr ? Generate(*request) : std::get<ExitCode>(parsed);
+  if (std::cout.flush()) return code;
+  std::cerr << "error: cannot write to the standard output\n";
+  return ExitCode::kRefused;
+}
+
+}  // namespace
+}  // namespace onnxgrad::cli
+
+int main(int argc, char** argv) { return static_cast<int>(onnxgrad::cli::Run(argc, argv)); }
