@@ -1,0 +1,41 @@
+# Installs either the contents of the wheel, or the library, its headers and the CLI with a package
+# for find_package(onnxgrad).
+
+if(APPLE)
+  set(origin "@loader_path")
+else()
+  set(origin "$ORIGIN")
+endif()
+
+if(SKBUILD)
+  set_target_properties(_core PROPERTIES INSTALL_RPATH "${origin}")
+  install(TARGETS onnxgrad _core LIBRARY DESTINATION onnxgrad)
+
+  # pip moves the CLI to bin/, from where the package lies here in each of its layouts on Unix.
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  set(lib_python "python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}")
+  set(package_dirs "lib/${lib_python}/site-packages" "lib64/${lib_python}/site-packages"
+                   "lib/${lib_python}/dist-packages" ".")
+  list(TRANSFORM package_dirs REPLACE ".+" "${origin}/../\\0/onnxgrad")
+  set_target_properties(generate-artifacts PROPERTIES INSTALL_RPATH "${package_dirs}")
+  install(TARGETS generate-artifacts RUNTIME DESTINATION "${SKBUILD_SCRIPTS_DIR}")
+  return()
+endif()
+
+file(RELATIVE_PATH bin_to_lib "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INSTALL_FULL_LIBDIR}")
+set_target_properties(generate-artifacts PROPERTIES INSTALL_RPATH "${origin}/${bin_to_lib}")
+install(TARGETS generate-artifacts)
+install(TARGETS onnxgrad EXPORT onnxgradTargets)
+install(DIRECTORY include/onnxgrad TYPE INCLUDE)
+
+include(CMakePackageConfigHelpers)
+set(config_dir "${CMAKE_INSTALL_LIBDIR}/cmake/onnxgrad")
+file(CONFIGURE OUTPUT onnxgradConfig.cmake @ONLY CONTENT [[
+include(CMakeFindDependencyMacro)
+find_dependency(absl)
+include("${CMAKE_CURRENT_LIST_DIR}/onnxgradTargets.cmake")
+]])
+write_basic_package_version_file(onnxgradConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+install(EXPORT onnxgradTargets NAMESPACE onnxgrad:: DESTINATION "${config_dir}")
+install(FILES "${PROJECT_BINARY_DIR}/onnxgradConfig.cmake"
+              "${PROJECT_BINARY_DIR}/onnxgradConfigVersion.cmake" DESTINATION "${config_dir}")

@@ -1,0 +1,27 @@
+"""Turns a forward ONNX model into training artifacts."""
+
+from onnxgrad import _core, artifacts, errors, ops
+from onnxgrad._core import Backward, Builder, Dim, DType, Report, Type, Value
+from onnxgrad.errors import Error
+from onnxgrad.gradients import gradient, remove_gradient, scoped_gradients
+from onnxgrad.shapes import infer_shapes
+
+__version__ = _core.version()
+
+__all__ = [
+    "Backward",
+    "Builder",
+    "DType",
+    "Dim",
+    "Error",
+    "Report",
+    "Type",
+    "Value",
+    "artifacts",
+    "errors",
+    "gradient",
+    "infer_shapes",
+    "ops",
+    "remove_gradient",
+    "scoped_gradients",
+]

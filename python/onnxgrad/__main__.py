@@ -1,0 +1,33 @@
+"""The `onnxgrad` command: the tools around generation."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+
+import onnxgrad
+from onnxgrad import _shapes_command
+from onnxgrad.errors import Error, OptionError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns 0 when done, 1 if the input is refused or a write fails, and 2 for bad usage."""
+    parser = argparse.ArgumentParser(
+        prog="onnxgrad", description="Tools around generate-artifacts, which makes the artifacts."
+    )
+    parser.add_argument("--version", action="version", version=f"onnxgrad {onnxgrad.__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    _shapes_command.declare(commands.add_parser("shapes", help="infer every value's shape"))
+    parsed = parser.parse_args(arguments)
+
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Ends quietly under `| head`.
+    try:
+        parsed.run(parsed)
+    except Error as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, OptionError) else 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

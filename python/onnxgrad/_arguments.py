@@ -1,0 +1,69 @@
+"""Converts Python arguments for the library, which checks their values."""
+
+import os
+import reprlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TypeVar
+
+import onnx
+from google.protobuf.message import EncodeError
+
+from onnxgrad.errors import LimitError, OptionError, OptionTypeError
+
+StrPath = str | os.PathLike[str]
+T = TypeVar("T")
+
+
+def wrong_type(name: str, expected: str, value: object) -> OptionTypeError:
+    return OptionTypeError(f"{name} must be {expected}, not {reprlib.repr(value)}")
+
+
+def assign(options: object, **values: object) -> None:
+    """Sets the fields of a C++ struct. None keeps a field's default."""
+    for name, value in values.items():
+        if value is None:
+            continue
+        try:
+            setattr(options, name, value)
+        except TypeError:
+            message = f"{name} cannot be {reprlib.repr(value)}: wrong type, or out of range"
+            raise OptionTypeError(message) from None
+
+
+def choice(name: str, value: object, choices: Mapping[str, T]) -> T | None:
+    if value is None:
+        return None
+    expected = "one of " + ", ".join(map(repr, choices))
+    if not isinstance(value, str):
+        raise wrong_type(name, expected, value)
+    if value not in choices:
+        raise OptionError(f"{name} must be {expected}, not {value!r}")
+    return choices[value]
+
+
+def as_list(name: str, items: Iterable[T] | None) -> list[T] | None:
+    if items is None:
+        return None
+    if isinstance(items, str | bytes) or not isinstance(items, Iterable):
+        raise wrong_type(name, "a list", items)
+    return list(items)
+
+
+def as_path(name: str, value: object, expected: str = "a path") -> Path:
+    if not isinstance(value, str | os.PathLike) or "\0" in os.fsdecode(value):
+        raise wrong_type(name, expected, value)
+    return Path(os.fsdecode(value))
+
+
+def as_model(model: onnx.ModelProto | StrPath) -> bytes | Path:
+    """The bytes of a ModelProto, or the path of a file."""
+    if not isinstance(model, onnx.ModelProto):
+        return as_path("model", model, "an onnx.ModelProto or a path")
+    try:
+        return model.SerializeToString()
+    except (EncodeError, ValueError) as error:
+        raise LimitError(
+            "the ModelProto cannot be serialized; the limit is 2 GiB. Save it with "
+            "save_as_external_data=True and pass the path."
+        ) from error
