@@ -1,0 +1,63 @@
+"""Trains a small classifier on scikit-learn's handwritten digits, on stock onnxruntime."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx.parser
+from sklearn.datasets import load_digits
+from standard_trainer import StandardTrainer
+
+from onnxgrad import artifacts
+
+EPOCHS = 15
+BATCH_SIZE = 32
+HELD_OUT = 360
+
+FORWARD_MODEL = """
+<ir_version: 10, opset_import: ["": 18]>
+digits (float[batch, 64] pixels) => (float[batch, 10] logits) {
+  hidden = Gemm (pixels, hidden_weight, hidden_bias)
+  activated = Relu (hidden)
+  logits = Gemm (activated, head_weight, head_bias)
+}
+"""
+
+
+def make_model(rng: np.random.Generator) -> onnx.ModelProto:
+    model = onnx.parser.parse_model(FORWARD_MODEL)
+    for layer, inputs, outputs in (("hidden", 64, 64), ("head", 64, 10)):
+        weight = rng.normal(0, inputs**-0.5, (inputs, outputs))
+        for name, array in ((f"{layer}_weight", weight), (f"{layer}_bias", np.zeros(outputs))):
+            model.graph.initializer.append(onnx.numpy_helper.from_array(array.astype("f4"), name))
+    return model
+
+
+def main() -> None:
+    rng = np.random.default_rng(0)
+    images, digits = load_digits(return_X_y=True)
+    pixels, labels = (images / 16).astype(np.float32), digits.astype(np.int64)
+    test, train = np.split(rng.permutation(len(labels)), [HELD_OUT])
+
+    with tempfile.TemporaryDirectory() as directory:
+        report = artifacts.generate_artifacts(
+            make_model(rng),
+            loss=artifacts.LossType.CrossEntropyLoss,
+            optimizer=artifacts.OptimType.AdamW,
+            artifact_directory=directory,
+            additional_output_names=["logits"],
+            target="standard",
+        )
+        print(report)
+        trainer = StandardTrainer(Path(directory), learning_rate=0.005)
+
+    for epoch in range(1, EPOCHS + 1):
+        batches = np.array_split(rng.permutation(train), len(train) // BATCH_SIZE)
+        losses = [trainer.step({"pixels": pixels[b], "labels": labels[b]}) for b in batches]
+        logits = trainer.evaluate({"pixels": pixels[test], "labels": labels[test]})["logits"]
+        accuracy = np.mean(logits.argmax(axis=1) == labels[test])
+        print(f"epoch {epoch:2}  loss {np.mean(losses):.4f}  held-out accuracy {accuracy:.1%}")
+
+
+if __name__ == "__main__":
+    main()
