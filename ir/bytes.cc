@@ -78,7 +78,8 @@ absl::StatusOr<FileDescriptor> Bytes::Open() const {
   ASSIGN_OR_RETURN(FileDescriptor file, OpenRegular(path(), now));
   const struct stat& then = source_->info;
   if (now.st_ino != then.st_ino || now.st_size != then.st_size || now.st_mtime != then.st_mtime) {
-    return IoError(Quote(path()), " changed while it was being read. Run again once it is complete.");
+    return IoError(Quote(path()),
+                   " changed while it was being read. Run again once it is complete.");
   }
   return file;
 }

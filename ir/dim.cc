@@ -177,15 +177,17 @@ std::string Grouped(const Dim& dim) {
 Dim Operation(Kind kind, Dim a, Dim b) {
   if (a.is_unknown() || b.is_unknown()) return {};
   Atom atom{.kind = kind, .resolved = IsResolved(a) && IsResolved(b)};
-  atom.non_negative = kind == Kind::kMax ? AtMost(0, a) || AtMost(0, b)
-                                         : kind == Kind::kBroadcast || (AtMost(0, a) && AtMost(0, b));
+  atom.non_negative = kind == Kind::kMax
+                          ? AtMost(0, a) || AtMost(0, b)
+                          : kind == Kind::kBroadcast || (AtMost(0, a) && AtMost(0, b));
   if (kind == Kind::kFloorDiv) {
     atom.alone = Text(Grouped(a), " // ", Grouped(b));
     atom.text = Text("(", atom.alone, ")");
   } else {
     if (Inner(b) < Inner(a)) std::swap(a, b);
     // A broadcast is the larger size unless one is 0, and "max" is what other tools can read.
-    atom.text = atom.alone = Text(kind == Kind::kMin ? "min(" : "max(", Inner(a), ", ", Inner(b), ")");
+    atom.text = atom.alone =
+        Text(kind == Kind::kMin ? "min(" : "max(", Inner(a), ", ", Inner(b), ")");
   }
   atom.a = std::move(a);
   atom.b = std::move(b);
@@ -332,7 +334,8 @@ bool IsResolved(const Dim& dim) {
 }
 
 bool IsPolynomial(const Dim& dim) {
-  return AllAtoms(dim, [](const Atom& atom) { return atom.resolved && atom.kind == Kind::kSymbol; });
+  return AllAtoms(dim,
+                  [](const Atom& atom) { return atom.resolved && atom.kind == Kind::kSymbol; });
 }
 
 Dim AsSize(const Dim& dim) {

@@ -1,7 +1,6 @@
 #include "ir/graph.h"
 
 #include <algorithm>
-
 #include <utility>
 
 #include "absl/container/flat_hash_set.h"
@@ -53,13 +52,22 @@ Node* Arena::NewNode(Node node, std::vector<Type> output_types) {
   Node& placed = nodes_.emplace_back(std::move(node));
   placed.id = nodes_.size() - 1;
   placed.scope = scope();
-  if (placed.generated && placed.name.empty() && origin_ != nullptr) placed.name = origin_->name_;
+  for (const Origin* origin = origin_; origin != nullptr && placed.name.empty();
+       origin = origin->outer_) {
+    placed.name = origin->name_;
+  }
   placed.outputs.clear();
   for (Type& type : output_types) {
     placed.outputs.push_back(
         NewValue({.type = Identify(std::move(type)), .producer = &placed, .scope = scope()}));
   }
   return &placed;
+}
+
+void Arena::Rehome(Value value, Value twin) {
+  Node& home = nodes_[Producer(twin)->id];
+  home.outputs[OutputIndex(twin)] = value;
+  value.def()->producer = &home;
 }
 
 void Arena::OpenGraph(bool is_loop_body) {
@@ -88,11 +96,13 @@ const Graph* Arena::CloseGraph(Values outputs) {
 }
 
 Value Arena::Fail(const std::string& message) {
-  if (origin_ == nullptr) {
-    faults_.Add(Refusal(message));
-  } else {
-    faults_.Add({origin_->code_, Text(origin_->describe_(), ": ", message)});
+  std::string text = message;
+  absl::StatusCode code = absl::StatusCode::kFailedPrecondition;
+  for (const Origin* origin = origin_; origin != nullptr; origin = origin->outer_) {
+    text = Text(origin->describe_(), ": ", text);
+    code = origin->code_;
   }
+  faults_.Add({code, text});
   return Poison();
 }
 
@@ -142,7 +152,8 @@ Values Dependencies(const Node& node) {
   return values;
 }
 
-std::vector<const Node*> TopologicalOrder(const Values& roots, const Graph* scope, size_t first_id) {
+std::vector<const Node*> TopologicalOrder(const Values& roots, const Graph* scope,
+                                          size_t first_id) {
   struct Frame {
     const Node* node = nullptr;
     Values dependencies;
@@ -183,8 +194,8 @@ bool IsRandom(const Node& node) {
     const Value training = View(node).x(2);
     return training && training.constant_scalar() != 0;
   }
-  return node.domain.empty() && (node.op_type.starts_with("Random") || node.Is("Bernoulli") ||
-                                 node.Is("Multinomial"));
+  return node.domain.empty() &&
+         (node.op_type.starts_with("Random") || node.Is("Bernoulli") || node.Is("Multinomial"));
 }
 
 void TrackContents(Value weight) {

@@ -47,6 +47,8 @@ struct Node {
   std::string name;
   bool generated = false;  // If so, `name` is that of the user's node which led to this one.
   int opset = 0;           // The version of its domain that it came from; 0 for the newest.
+  // For a call of a model's function that is not inlined yet: adds the function's body.
+  std::function<Values(const NodeView&)> call;
   const Graph* scope = nullptr;
   size_t id = 0;  // Grows in the order of creation.
 
@@ -80,6 +82,11 @@ class Arena {
 
   // Places a node, whose outputs have these types, in the current scope. It checks nothing.
   Node* NewNode(Node node, std::vector<Type> output_types);
+
+  // Makes `value` the output that `twin` is, which must be unused and hold the same tensor. So a
+  // node that computes more can take the place of another, for readers that exist already.
+  void Rehome(Value value, Value twin);
+
   size_t node_count() const { return nodes_.size(); }
 
   // Subgraphs. Between the two calls, new nodes and inputs belong to the opened graph.
@@ -88,7 +95,7 @@ class Arena {
   const Graph* CloseGraph(Values outputs);
   const Graph* scope() const { return open_.empty() ? nullptr : open_.back(); }
 
-  // Records a fault, after what the innermost `Origin` says, and returns a poisoned value.
+  // Records a fault, after what each `Origin` says, and returns a poisoned value.
   Value Fail(const std::string& message);
   Value Poison();
   Faults& faults() { return faults_; }

@@ -90,7 +90,8 @@ class Slimmer {
     }
     field.start = at + stream.CurrentPosition();
     if (field.length <= end - field.start) return field;
-    if (message != Part::kModel || PartOf(message, field.number) != Part::kGraph) return Malformed();
+    if (message != Part::kModel || PartOf(message, field.number) != Part::kGraph)
+      return Malformed();
     return BadFile("it is truncated: it ends after ", Count(end, "byte"), ", but its graph needs ",
                    Count(field.length, "byte"), ". Download or copy it again");
   }

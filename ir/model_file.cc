@@ -34,14 +34,17 @@ std::optional<std::string> Impostor(const std::string& head) {
     return "it is a Python pickle, such as an old PyTorch checkpoint" + export_it;
   }
   if (has(4, "ORTM")) {
-    return "it is a .ort file, in ONNX Runtime's own format. Use the .onnx file that it was made from";
+    return "it is a .ort file, in ONNX Runtime's own format. Use the .onnx file that it was made "
+           "from";
   }
   if (has(4, "ODTC")) return "it is a training checkpoint. Give the forward model";
   if (has(4, "TFL3")) return "it is a TensorFlow Lite model. Convert it to ONNX first";
   if (has(0, "GGUF")) return "it is a GGUF file. Export the original model to ONNX";
-  if (has(0, "\x89HDF")) return "it is an HDF5 file, such as a Keras model. Convert it to ONNX first";
+  if (has(0, "\x89HDF"))
+    return "it is an HDF5 file, such as a Keras model. Convert it to ONNX first";
   if (has(0, "\x1f\x8b")) return "it is compressed with gzip. Unpack it first";
-  if (has(8, "{\"")) return "it is a safetensors file, which holds weights but no graph" + export_it;
+  if (has(8, "{\""))
+    return "it is a safetensors file, which holds weights but no graph" + export_it;
   const std::string text = absl::AsciiStrToLower(absl::StripLeadingAsciiWhitespace(head));
   if (text.starts_with("<!doctype") || text.starts_with("<html")) {
     return "it is a web page. Download the file itself, not the page that shows it";
@@ -87,8 +90,8 @@ absl::Status ModelFile::Parse(const Bytes& bytes) {
   if (absl::IsUnavailable(status)) return status;
   if (absl::IsResourceExhausted(status)) return OverLimit(label_, ": ", status.message(), ".");
   ASSIGN_OR_RETURN(const std::string head, bytes.Sub(0, kHead).Read());
-  const std::string otherwise(status.ok() ? "it holds no graph; it may be truncated, or a lone tensor"
-                                          : status.message());
+  const std::string otherwise(
+      status.ok() ? "it holds no graph; it may be truncated, or a lone tensor" : status.message());
   return BadFile(label_, " is not an ONNX model: ", Impostor(head).value_or(otherwise), ".");
 }
 
@@ -163,8 +166,9 @@ absl::StatusOr<Bytes> ModelFile::DataFile(const std::string& location) {
   const fs::path directory = fs::canonical(directory_, error);
   const fs::path file = error ? fs::path() : fs::canonical(directory / relative, error);
   if (error) {
-    return IoError("its data file ", Quote(directory_ / relative), " cannot be read: ",
-                   error.message(), ". Keep it beside the model, under that name.");
+    return IoError("its data file ", Quote(directory_ / relative),
+                   " cannot be read: ", error.message(),
+                   ". Keep it beside the model, under that name.");
   }
   if (!IsWithin(file, directory) && !IsCacheBlob(file, directory)) return outside();
   ASSIGN_OR_RETURN(const Bytes bytes, Bytes::OfFile(file));

@@ -121,20 +121,21 @@ Attribute PlainAttributeFromProto(const AttributeProto& proto) {
 AttributeProto AttributeToProto(const std::string& name, const Attribute& attribute) {
   AttributeProto proto;
   const auto add_all = [](auto* field, const auto& list) { field->Add(list.begin(), list.end()); };
-  std::visit(Overloaded{
-                 [&](int64_t number) { proto.set_i(number); },
-                 [&](float number) { proto.set_f(number); },
-                 [&](const std::string& text) { proto.set_s(text); },
-                 [&](const Ints& list) { add_all(proto.mutable_ints(), list); },
-                 [&](const std::vector<float>& list) { add_all(proto.mutable_floats(), list); },
-                 [&](const std::vector<std::string>& list) { add_all(proto.mutable_strings(), list); },
-                 [&](const TensorPtr& tensor) { *proto.mutable_t() = *TensorToProto(*tensor, ""); },
-                 [&](const Graph*) { proto.mutable_g(); },
-                 [&](const Attribute::Serialized& other) {
-                   if (!proto.ParseFromString(other.proto)) proto.Clear();
-                 },
-             },
-             attribute.content);
+  std::visit(
+      Overloaded{
+          [&](int64_t number) { proto.set_i(number); },
+          [&](float number) { proto.set_f(number); },
+          [&](const std::string& text) { proto.set_s(text); },
+          [&](const Ints& list) { add_all(proto.mutable_ints(), list); },
+          [&](const std::vector<float>& list) { add_all(proto.mutable_floats(), list); },
+          [&](const std::vector<std::string>& list) { add_all(proto.mutable_strings(), list); },
+          [&](const TensorPtr& tensor) { *proto.mutable_t() = *TensorToProto(*tensor, ""); },
+          [&](const Graph*) { proto.mutable_g(); },
+          [&](const Attribute::Serialized& other) {
+            if (!proto.ParseFromString(other.proto)) proto.Clear();
+          },
+      },
+      attribute.content);
   proto.set_name(name);
   if (!std::holds_alternative<Attribute::Serialized>(attribute.content)) {
     proto.set_type(AttributeKind(attribute));

@@ -70,8 +70,8 @@ void Rewriter::Visit(const Node& original) {
   if (!replaced && &node == &original) return;
   for (size_t i = 0; i < original.outputs.size(); ++i) {
     const Value old = original.outputs[i];
-    const Value result = replaced && i < replaced->size() && (*replaced)[i] ? (*replaced)[i]
-                                                                            : node.outputs[i];
+    const Value result =
+        replaced && i < replaced->size() && (*replaced)[i] ? (*replaced)[i] : node.outputs[i];
     if (const Node* producer = Producer(result); producer != nullptr && producer->id >= first_new) {
       result.def()->type = BothTypes(old.type(), result.type());
       if (!old.def()->name.empty()) result.def()->name = old.def()->name;

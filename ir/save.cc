@@ -38,7 +38,10 @@ void SetInfo(onnx::ValueInfoProto* info, const std::string& name, const Type& ty
 class Saver {
  public:
   Saver(const Model& model, const SaveOptions& options)
-      : model_(model), options_(options), roots_(model.roots()), initializers_(Initializers(model)) {
+      : model_(model),
+        options_(options),
+        roots_(model.roots()),
+        initializers_(Initializers(model)) {
     opsets_[""] = options.opset;
   }
 

@@ -60,7 +60,7 @@ class SharedWeights {
 
 struct SaveOptions {
   int opset = 0;
-  std::vector<std::pair<std::string, std::string>> metadata;
+  std::map<std::string, std::string> metadata;
 };
 
 struct SavedModel {

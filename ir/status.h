@@ -12,22 +12,22 @@
 #include "absl/status/statusor.h"
 #include "ir/text.h"
 
-#define RETURN_IF_ERROR(expression)                            \
-  do {                                                         \
-    if (absl::Status failure = (expression); !failure.ok()) {  \
-      return failure;                                          \
-    }                                                          \
+#define RETURN_IF_ERROR(expression)                           \
+  do {                                                        \
+    if (absl::Status failure = (expression); !failure.ok()) { \
+      return failure;                                         \
+    }                                                         \
   } while (false)
 
 #define ONNXGRAD_PASTE_EXPANDED(a, b) a##b
 #define ONNXGRAD_PASTE(a, b) ONNXGRAD_PASTE_EXPANDED(a, b)
 
 // NOLINTBEGIN(bugprone-macro-parentheses): `target` may be a declaration.
-#define ASSIGN_OR_RETURN(target, expression)               \
-  auto ONNXGRAD_PASTE(result_, __LINE__) = (expression);   \
-  if (!ONNXGRAD_PASTE(result_, __LINE__).ok()) {           \
-    return ONNXGRAD_PASTE(result_, __LINE__).status();     \
-  }                                                        \
+#define ASSIGN_OR_RETURN(target, expression)             \
+  auto ONNXGRAD_PASTE(result_, __LINE__) = (expression); \
+  if (!ONNXGRAD_PASTE(result_, __LINE__).ok()) {         \
+    return ONNXGRAD_PASTE(result_, __LINE__).status();   \
+  }                                                      \
   target = *std::move(ONNXGRAD_PASTE(result_, __LINE__))
 // NOLINTEND(bugprone-macro-parentheses)
 
@@ -38,7 +38,9 @@ absl::Status UnknownName(const auto&... parts) { return absl::NotFoundError(Text
 absl::Status BadFile(const auto&... parts) { return absl::DataLossError(Text(parts...)); }
 absl::Status Refusal(const auto&... parts) { return absl::FailedPreconditionError(Text(parts...)); }
 absl::Status BadRule(const auto&... parts) { return absl::UnimplementedError(Text(parts...)); }
-absl::Status OverLimit(const auto&... parts) { return absl::ResourceExhaustedError(Text(parts...)); }
+absl::Status OverLimit(const auto&... parts) {
+  return absl::ResourceExhaustedError(Text(parts...));
+}
 absl::Status IoError(const auto&... parts) { return absl::UnavailableError(Text(parts...)); }
 
 // Gathers the faults of one stage, so that the user learns of all of them at once.

@@ -18,7 +18,7 @@ static_assert(std::endian::native == std::endian::little, "tensors are copied as
 // Calls `visit` with a zero of the C++ type that stores `dtype`.
 void WithStorage(DType dtype, const auto& visit) {
   switch (dtype) {
-    // clang-format off
+      // clang-format off
     case DType::kFloat32: visit(float{}); break;
     case DType::kFloat64: visit(double{}); break;
     case DType::kFloat16: visit(Eigen::half{}); break;
