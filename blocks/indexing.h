@@ -24,6 +24,9 @@ Value Flat(Value x);
 // The number of elements, as an int64 list of one.
 Value ElementCountOf(Value x);
 
+// The product of the sizes of these axes, as a scalar of `dtype`.
+Value CountOver(Value x, const Ints& axes, DType dtype);
+
 // 0, 1, ..., count - 1 as int64. `count` holds one int64.
 Value Iota(Value count);
 

@@ -196,6 +196,8 @@ Values RotaryEmbedding(const NodeView& n) {
   if (merged && rotated != 0) {
     check.Positive("num_heads")
         .That(MayDivide(n.Int("num_heads"), x.dim(2)), "its num_heads must divide the hidden size");
+  } else if (const auto width = (cosines.dim(1) * 2).constant(); merged && width) {
+    check.That(MayDivide(*width, x.dim(2)), "twice its caches' width must divide the hidden size");
   }
   Value positions = n.x(1);
   if (positions.rank() == 1) check.HasShape(positions, {1});

@@ -1,0 +1,130 @@
+#include "blocks/indexing.h"
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+
+#include "blocks/nodes.h"
+#include "blocks/normalize.h"
+#include "ir/dim.h"
+
+namespace onnxgrad {
+
+Ints AxisRange(int64_t first, int64_t end) {
+  Ints axes(std::max<int64_t>(end - first, 0));
+  std::iota(axes.begin(), axes.end(), first);
+  return axes;
+}
+
+Value JoinSizes(Builder builder, const Operands& pieces) {
+  Values parts;
+  Ints constants;
+  const auto flush = [&] {
+    if (!constants.empty()) parts.push_back(builder.List(std::exchange(constants, {})));
+  };
+  for (const Operand& piece : pieces) {
+    if (const auto* number = std::get_if<int64_t>(&piece.content)) {
+      constants.push_back(*number);
+    } else if (const auto* list = std::get_if<Ints>(&piece.content)) {
+      constants.insert(constants.end(), list->begin(), list->end());
+    } else if (const auto* value = std::get_if<Value>(&piece.content); value == nullptr) {
+      return builder.Fail("a size must be an integer");
+    } else if (const std::optional<Ints> known = value->constant_ints()) {
+      constants.insert(constants.end(), known->begin(), known->end());
+    } else {
+      flush();
+      const bool is_list = value->has_rank() && value->rank() == 1;
+      parts.push_back(Cast(is_list ? *value : Op("Reshape", {*value, Ints{-1}}), DType::kInt64));
+    }
+  }
+  flush();
+  return parts.empty() ? builder.List({}) : Concat(parts, 0);
+}
+
+Value Full(Builder builder, const Operands& shape, double number, DType dtype) {
+  return Expand(builder.Scalar(number, dtype), shape);
+}
+
+Value AsScalar(Value x) { return Reshape(x, {}); }
+
+Value Flat(Value x) { return x.has_rank() && x.rank() == 1 ? x : Reshape(x, {-1}); }
+
+Value ElementCountOf(Value x) { return JoinSizes(x.builder(), {Op("Size", {x})}); }
+
+Value CountOver(Value x, const Ints& axes, DType dtype) {
+  Value count;
+  for (const int64_t axis : axes) count = count ? count * SizeOf(x, axis) : SizeOf(x, axis);
+  return count ? Cast(AsScalar(count), dtype) : x.builder().Scalar(1, dtype);
+}
+
+Value Iota(Value count) { return Op("Range", {0, AsScalar(count), 1}); }
+
+Value FlatPositions(Value like) { return ReshapeLike(Iota(ElementCountOf(like)), like); }
+
+Value AlongAxis(Value x, int64_t axis, int64_t rank) {
+  Ints others = AxisRange(0, rank);
+  std::erase(others, axis < 0 ? axis + rank : axis);
+  return Unsqueeze(x, others);
+}
+
+Value MoveAxis(Value x, int64_t from, int64_t to) {
+  Ints permutation = AxisRange(0, x.rank());
+  std::erase(permutation, x.axis(from));
+  permutation.insert(permutation.begin() + x.axis(to), x.axis(from));
+  return Transpose(x, permutation);
+}
+
+Value SwapLastAxes(Value x) { return MoveAxis(x, -1, -2); }
+
+Value Flip(Value x, int64_t axis) {
+  return WithShape(Slice(x, axis, -1, std::numeric_limits<int64_t>::min(), -1), x.type().shape);
+}
+
+Value Indicator(Value condition, DType dtype) { return Cast(condition, dtype); }
+
+Value PadOrCrop(Value x, int64_t first_axis, Value before, Value after) {
+  const Builder builder = x.builder();
+  const int64_t count = before.dim(0).constant().value_or(0);
+  const Ints lead(first_axis);
+  const Ints trail(std::max<int64_t>(x.rank() - first_axis - count, 0));
+  const auto is_zero = [](Value amounts) {
+    const std::optional<Ints> known = amounts.constant_ints();
+    return known && *known == Ints(known->size());
+  };
+  // Negative pads are in the specification, but not in every runtime.
+  const Value pads = JoinSizes(builder, {lead, Max(before, 0), trail, lead, Max(after, 0), trail});
+  Value result = is_zero(pads) ? x : Op("Pad", {x, pads});
+  if (!is_zero(Min(Min(before, after), 0))) {
+    const Value ends = ShapeOf(result, first_axis, first_axis + count) + Min(after, 0);
+    result =
+        Op("Slice", {result, Max(-before, 0), ends, AxisRange(first_axis, first_axis + count)});
+  }
+  const Value sizes = ShapeOf(x, first_axis, first_axis + count) + before + after;
+  if (!result.has_rank() || !sizes.def()->contents) return result;
+  Shape shape = result.shape();
+  for (int64_t i = 0; i < count; ++i) shape[first_axis + i] = (*BakeContents(sizes))[i].integer;
+  return WithShape(result, shape);
+}
+
+Value ScatterAdd(Value shape, Value indices, Value updates, int64_t axis) {
+  // Not ScatterND, whose sums race in onnxruntime when indices repeat.
+  const Value wide = Widen(updates);
+  const Value zeros = Full(updates.builder(), {shape}, 0, wide.dtype());
+  return Cast(Op("ScatterElements", {zeros, indices, wide}, {{"axis", axis}, {"reduction", "add"}}),
+              updates.dtype());
+}
+
+Value ScatterAddFlat(Value like, Value positions, Value updates) {
+  return ReshapeLike(ScatterAdd(ElementCountOf(like), Flat(positions), Flat(updates), 0), like);
+}
+
+Value GatherAdjoint(Value like, Value indices, Value updates, int64_t axis) {
+  const int64_t rank = like.rank();
+  axis = like.axis(axis);
+  const Value rows = Reshape(
+      updates, {ShapeOf(like, 0, axis), ElementCountOf(indices), ShapeOf(like, axis + 1, rank)});
+  const Value targets = Expand(AlongAxis(Flat(indices), axis, rank), {ShapeOf(rows)});
+  return ScatterAdd(ShapeOf(like), targets, rows, axis);
+}
+
+}  // namespace onnxgrad

@@ -1,0 +1,47 @@
+#include "blocks/likelihood.h"
+
+#include <limits>
+
+#include "blocks/indexing.h"
+
+namespace onnxgrad {
+
+LikelihoodTerms NegativeLogLikelihood(Value log_probabilities, Value labels,
+                                      const LikelihoodOptions& options) {
+  const Builder builder = labels.builder();
+  const DType dtype = log_probabilities.dtype();
+  const int64_t axis = log_probabilities.axis(options.class_axis);
+  const Value classes = AsScalar(SizeOf(log_probabilities, axis));
+  labels = Cast(labels, DType::kInt64);
+  Value ignored;
+  for (const int64_t label : options.ignored_labels) {
+    ignored = ignored ? ignored | Equal(labels, label) : Equal(labels, label);
+  }
+  const auto unless_ignored = [&](Value x) { return ignored ? Where(ignored, 0, x) : x; };
+
+  // A negative index would count from the end, so it is sent out of range. Runtimes that clamp an
+  // index rather than fail get a NaN.
+  const Value valid = (labels >= 0) & (labels < classes);
+  const Value index = unless_ignored(Where(valid, labels, classes));
+  const Value one_or_nan =
+      Where(valid, builder.Scalar(1, dtype), std::numeric_limits<double>::quiet_NaN());
+  const Value weights = options.class_weights ? Cast(options.class_weights, dtype) : Value();
+
+  LikelihoodTerms terms;
+  terms.weights = unless_ignored(weights ? Gather(weights, index) * one_or_nan : one_or_nan);
+  const Value picked =
+      Op("GatherElements", {log_probabilities, Unsqueeze(index, {axis})}, {{"axis", axis}});
+  Value likelihood = Squeeze(picked, {axis}) * terms.weights;
+  if (options.label_smoothing > 0) {
+    const Value weighted =
+        weights ? log_probabilities * AlongAxis(weights, axis, log_probabilities.rank())
+                : log_probabilities;
+    likelihood = likelihood * (1 - options.label_smoothing) +
+                 ReduceMean(weighted, {axis}, /*keep_dims=*/false) * options.label_smoothing;
+  }
+  // Selected away, not multiplied away: an ignored position may hold -inf.
+  terms.losses = unless_ignored(-likelihood);
+  return terms;
+}
+
+}  // namespace onnxgrad

@@ -1,0 +1,57 @@
+#include "passes/simplify.h"
+
+#include <algorithm>
+
+#include "ir/dim.h"
+#include "ir/dtype.h"
+#include "ir/proto.h"
+#include "ir/rewrite.h"
+
+namespace onnxgrad {
+namespace {
+
+Value Folded(Value value) {
+  const std::optional<Contents>& contents = value.def()->contents;
+  const std::optional<Ints> dims = contents ? StaticDims(value.type().shape) : std::nullopt;
+  if (!dims || !std::ranges::all_of(*contents, IsConstant)) return {};
+  return value.arena()->Literal(value.dtype(), *dims, *contents);
+}
+
+// Equal for two nodes that compute the same.
+std::string Signature(const Node& node) {
+  const auto address = [](const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
+  std::string signature = Text(node.op_type, " ", address(node.scope), " ");
+  for (const Value output : node.outputs) signature += output.def()->omitted ? '-' : '+';
+  for (const Value input : node.inputs) absl::StrAppend(&signature, " ", address(input.def()));
+  for (const auto& [name, attribute] : node.attributes) {
+    signature += AttributeToProto(name, attribute).SerializeAsString();
+  }
+  return signature;
+}
+
+}  // namespace
+
+Values Simplify(Arena& arena, const Values& roots, const Values& constants) {
+  absl::flat_hash_map<std::string, const Node*> earlier;
+  Rewriter rewriter(arena, [&](const Node& node, const Node&) -> std::optional<Values> {
+    if (!node.domain.empty() || IsRandom(node) || !Subgraphs(node).empty()) return std::nullopt;
+    Values folded;
+    std::ranges::transform(node.outputs, std::back_inserter(folded), Folded);
+    if (std::ranges::all_of(folded, &Value::operator bool)) return folded;
+    if (node.Is("Identity")) {
+      ValueDef& source = *node.inputs[0].def();
+      if (source.producer != nullptr && source.scope == node.scope) {
+        source.type = BothTypes(source.type, node.outputs[0].type());
+      }
+      return Values{node.inputs[0]};
+    }
+    const auto [twin, is_first] = earlier.try_emplace(Signature(node), &node);
+    return is_first ? std::nullopt : std::optional(twin->second->outputs);
+  });
+  for (const Value constant : constants) {
+    if (const Value literal = Folded(constant)) rewriter.Substitute(constant, literal);
+  }
+  return rewriter.Run(roots);
+}
+
+}  // namespace onnxgrad

@@ -1,0 +1,20 @@
+// Cuts the gradient at named tensors.
+
+#ifndef ONNXGRAD_PASSES_STOP_GRADIENT_H_
+#define ONNXGRAD_PASSES_STOP_GRADIENT_H_
+
+#include <string>
+#include <vector>
+
+#include "ir/graph.h"
+#include "passes/import.h"
+
+namespace onnxgrad {
+
+// A name is that of a tensor, also within a subgraph, or else of a node, for all its outputs.
+absl::StatusOr<Values> StopGradients(Arena& arena, const Values& roots, const ImportedModel& model,
+                                     const std::vector<std::string>& names);
+
+}  // namespace onnxgrad
+
+#endif  // ONNXGRAD_PASSES_STOP_GRADIENT_H_
