@@ -1,0 +1,16 @@
+// Custom rules that are written as ONNX functions, for --custom-grads.
+
+#ifndef ONNXGRAD_AUTOGRAD_FUNCTION_RULES_H_
+#define ONNXGRAD_AUTOGRAD_FUNCTION_RULES_H_
+
+#include "ir/model_file.h"
+#include "onnxgrad/gradients.h"
+
+namespace onnxgrad {
+
+// Adds a rule for each function of `file` that is named <Op>Grad.
+absl::Status AddFunctionRules(const ModelFile::Ptr& file, GradientRegistry& registry);
+
+}  // namespace onnxgrad
+
+#endif  // ONNXGRAD_AUTOGRAD_FUNCTION_RULES_H_

@@ -1,0 +1,29 @@
+// Operators through which no gradient passes.
+
+#include "autograd/rules.h"
+
+namespace onnxgrad {
+
+void AddDiscreteRules(Rules& rules) {
+  // Flat wherever they are continuous.
+  rules.AddWithoutDerivative({"Ceil", "Floor", "Hardmax", "Round", "Sign"});
+  // Truth values, indices and counts.
+  rules.AddWithoutDerivative({"And", "ArgMax", "ArgMin", "Equal", "Greater", "GreaterOrEqual",
+                              "IsInf", "IsNaN", "Less", "LessOrEqual", "NonMaxSuppression",
+                              "NonZero", "Not", "OptionalHasElement", "Or", "SequenceLength",
+                              "Shape", "Size", "Xor"});
+  // On bits, bytes and strings.
+  rules.AddWithoutDerivative({"BitShift", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor",
+                              "DequantizePacked", "ImageDecoder", "Pack", "RegexFullMatch",
+                              "StringConcat", "StringNormalizer", "StringSplit", "TfIdfVectorizer",
+                              "Unpack"});
+  // Made from sizes and settings alone.
+  rules.AddWithoutDerivative({"BlackmanWindow", "Constant", "ConstantOfShape", "EyeLike",
+                              "HammingWindow", "HannWindow", "MelWeightMatrix", "SequenceEmpty"});
+  // Samples.
+  rules.AddWithoutDerivative({"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike",
+                              "RandomUniform", "RandomUniformLike"});
+  rules.Add(kInternalDomain, "StopGradient", nullptr);
+}
+
+}  // namespace onnxgrad

@@ -1,0 +1,106 @@
+// Arithmetic and elementary functions. At ties and singular points these follow PyTorch.
+
+#include <numbers>
+
+#include "autograd/rules.h"
+
+namespace onnxgrad {
+namespace {
+
+Grads PowRule(Backward& n) {
+  const Value x = n.x(0);
+  const Value exponent = Cast(n.x(1), x.dtype());
+  Grads grads(2);
+  if (const std::optional<double> power = n.x(1).constant_scalar()) {
+    const Value lowered = *power == 2 ? x : Pow(x, *power - 1);
+    grads[0] = *power == 0 ? ZerosLike(n.y()) : n.dy() * (lowered * *power);
+  } else if (n.needs(0)) {
+    grads[0] = Where(Equal(exponent, 0), 0, n.dy() * (exponent * Pow(x, exponent - 1)));
+  }
+  if (n.needs(1)) grads[1] = n.dy() * Where(Equal(x, 0) & (exponent >= 0), 0, n.y() * Log(x));
+  return grads;
+}
+
+// Inputs that tie share the gradient equally.
+Grads ExtremeRule(Backward& n) {
+  const auto loses = [&](Value x) { return n.op_type() == "Max" ? x < n.y() : x > n.y(); };
+  Value winners;
+  for (const Value x : n.inputs()) {
+    const Value wins = Where(loses(x), n.builder().Scalar(0, n.dy().dtype()), 1);
+    winners = winners ? winners + wins : wins;
+  }
+  Grads grads;
+  for (const Value x : n.inputs()) grads.push_back(Where(loses(x), 0, n.dy() / winners));
+  return grads;
+}
+
+// At a bound, the gradient goes to x. Where the bounds cross, the upper one wins.
+Grads ClipRule(Backward& n) {
+  const Value x = n.x(0);
+  const Value low = n.x(1);
+  const Value high = n.x(2);
+  Grads grads = {n.dy(), Value(), Value()};
+  if (high) {
+    const Value capped = (low ? Max(x, low) : x) > high;
+    grads = {Where(capped, 0, n.dy()), Value(), Where(capped, n.dy(), 0)};
+  }
+  if (low) {
+    grads[1] = Where(x < low, grads[0], 0);
+    grads[0] = Where(x < low, 0, grads[0]);
+  }
+  return grads;
+}
+
+}  // namespace
+
+void AddElementwiseRules(Rules& rules) {
+  using B = Backward&;
+  const auto binary = [&rules](const char* op, GradientRule rule) -> Rule& {
+    return rules.Add(op, std::move(rule)).Broadcasts();
+  };
+  binary("Add", [](B n) { return Grads{n.dy(), n.dy()}; });
+  binary("Sub", [](B n) { return Grads{n.dy(), -n.dy()}; });
+  binary("Mul", [](B n) { return Grads{n.dy() * n.x(1), n.dy() * n.x(0)}; });
+  binary("Div", [](B n) { return Grads{n.dy() / n.x(1), -n.dy() * (n.y() / n.x(1))}; });
+  binary("Mod",
+         [](B n) { return Grads{n.dy(), n.dy() * Op("Round", {(n.y() - n.x(0)) / n.x(1)})}; });
+  binary("Sum", [](B n) { return Grads(n.inputs().size(), n.dy()); });
+  binary("Mean", [](B n) { return Grads(n.inputs().size(), n.dy() / n.inputs().size()); });
+  binary("Pow", PowRule);
+  binary("Min", ExtremeRule);
+  binary("Max", ExtremeRule);
+  binary("Clip", ClipRule);
+  // Selected, not multiplied, so that an infinite gradient does not turn into NaN.
+  binary("Where", [](B n) { return Grads{{}, Where(n.x(), n.dy(), 0), Where(n.x(), 0, n.dy())}; });
+
+  const auto unary = [&rules](const char* op, Value (*gradient)(B)) {
+    rules.Add(op, [gradient](B n) { return Grads{gradient(n)}; }).AnyRank().Only({0});
+  };
+  unary("Identity", [](B n) { return n.dy(); });
+  unary("Cast", [](B n) { return n.dy(); });
+  unary("CastLike", [](B n) { return n.dy(); });
+  unary("Neg", [](B n) { return -n.dy(); });
+  unary("Abs", [](B n) { return n.dy() * Sign(n.x()); });
+  unary("Reciprocal", [](B n) { return -n.dy() * (n.y() * n.y()); });
+  unary("Sqrt", [](B n) { return n.dy() / (2 * n.y()); });
+  unary("Exp", [](B n) { return n.dy() * n.y(); });
+  unary("Expm1", [](B n) { return n.dy() * (n.y() + 1); });
+  unary("Log", [](B n) { return n.dy() / n.x(); });
+  unary("Log1p", [](B n) { return n.dy() / (n.x() + 1); });
+  unary("Erf",
+        [](B n) { return n.dy() * (Exp(-(n.x() * n.x())) * (2 * std::numbers::inv_sqrtpi)); });
+  unary("Sin", [](B n) { return n.dy() * Op("Cos", {n.x()}); });
+  unary("Cos", [](B n) { return -n.dy() * Op("Sin", {n.x()}); });
+  unary("Tan", [](B n) { return n.dy() * (1 + n.y() * n.y()); });
+  unary("Asin", [](B n) { return n.dy() / Sqrt(1 - n.x() * n.x()); });
+  unary("Acos", [](B n) { return -n.dy() / Sqrt(1 - n.x() * n.x()); });
+  unary("Atan", [](B n) { return n.dy() / (1 + n.x() * n.x()); });
+  unary("Sinh", [](B n) { return n.dy() * Op("Cosh", {n.x()}); });
+  unary("Cosh", [](B n) { return n.dy() * Op("Sinh", {n.x()}); });
+  unary("Tanh", [](B n) { return n.dy() * (1 - n.y() * n.y()); });
+  unary("Asinh", [](B n) { return n.dy() / Sqrt(n.x() * n.x() + 1); });
+  unary("Acosh", [](B n) { return n.dy() / Sqrt(n.x() * n.x() - 1); });
+  unary("Atanh", [](B n) { return n.dy() / (1 - n.x() * n.x()); });
+}
+
+}  // namespace onnxgrad

@@ -1,0 +1,42 @@
+// The reverse sweep. It owns accumulation, absent gradients, unbroadcasting and the checks of what
+// rules return.
+
+#ifndef ONNXGRAD_AUTOGRAD_SWEEP_H_
+#define ONNXGRAD_AUTOGRAD_SWEEP_H_
+
+#include "absl/container/flat_hash_map.h"
+#include "autograd/activity.h"
+#include "autograd/rules.h"
+#include "ir/graph.h"
+
+namespace onnxgrad {
+
+class Sweep {
+ public:
+  // Adds, to the current scope, the gradient of each of `sources`, given the `seeds` of `outputs`.
+  // A seed may be empty, and so is the gradient of a source that reaches no output.
+  static Values Run(Arena& arena, const Rules& rules, const Values& outputs, const Values& seeds,
+                    const Values& sources);
+
+  // For the rules of control flow, which differentiate subgraphs and what those capture.
+  const Rules& rules() const { return rules_; }
+  bool IsActive(Value value) const { return activity_.IsActive(value); }
+  void Accumulate(Value primal, Value gradient);
+
+ private:
+  Sweep(Arena& arena, const Rules& rules, const Activity& activity)
+      : arena_(arena), rules_(rules), activity_(activity) {}
+
+  Value GradientOf(Value primal) const;
+  void Visit(const Node& node, const Rule& rule);
+  void Receive(const Rule& rule, const Node& node, size_t index, Value gradient);
+
+  Arena& arena_;
+  const Rules& rules_;
+  const Activity& activity_;
+  absl::flat_hash_map<const ValueDef*, Value> gradients_;
+};
+
+}  // namespace onnxgrad
+
+#endif  // ONNXGRAD_AUTOGRAD_SWEEP_H_
