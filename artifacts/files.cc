@@ -1,0 +1,110 @@
+#include "artifacts/files.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "absl/container/flat_hash_set.h"
+#include "artifacts/checkpoint.h"
+#include "artifacts/manifest.h"
+
+namespace onnxgrad {
+namespace {
+
+constexpr char kWeightsFile[] = "frozen_weights.data";
+constexpr char kOrtCheckpoint[] = "checkpoint";
+constexpr char kOrtCheckpointData[] = "checkpoint.data";
+constexpr char kNominalCheckpoint[] = "nominal_checkpoint";
+constexpr char kSafetensors[] = "checkpoint.safetensors";
+
+// On phones and in browsers, ONNX Runtime's training API loads a model from one buffer. So `ort`
+// models hold their weights, until they come near protobuf's limit.
+uint64_t InlineLimit(ArtifactModels& models, Target target) {
+  constexpr uint64_t kSmall = 1024;
+  constexpr uint64_t kMostInOneFile = uint64_t{1800} << 20U;
+  if (target == Target::kStandard) return kSmall;
+  for (const Model* model : models.all()) {
+    uint64_t total = 0;
+    for (const Value weight : Initializers(*model)) total += weight.def()->tensor->data.size();
+    if (total > kMostInOneFile) return kSmall;
+  }
+  return std::numeric_limits<uint64_t>::max();
+}
+
+// The main file comes first.
+absl::StatusOr<std::vector<OutputFile>> CheckpointFiles(const Parameters& parameters,
+                                                        const Options& options) {
+  absl::flat_hash_set<const ValueDef*> trainable;
+  for (const Value weight : parameters.trainable) trainable.insert(weight.def());
+  Checkpoint checkpoint;
+  for (const Value value : parameters.stored) {
+    checkpoint.tensors.push_back(
+        {value.def()->name, value.def()->tensor, trainable.contains(value.def())});
+    if (options.nominal_checkpoint && value.dtype() != DType::kFloat32) {
+      return Refusal(
+          "--nominal-checkpoint: the runtime fills it from one float32 buffer, which cannot hold ",
+          Describe(value), ". Take that tensor out of --frozen.");
+    }
+  }
+  std::vector<OutputFile> files;
+  if (options.target == Target::kStandard) {
+    ASSIGN_OR_RETURN(Pieces content, WriteSafetensors(checkpoint));
+    files.push_back({options.prefix + kSafetensors, std::move(content)});
+    return files;
+  }
+  ASSIGN_OR_RETURN(OrtCheckpointFiles full, WriteOrtCheckpoint(checkpoint));
+  files.push_back({options.prefix + kOrtCheckpoint, std::move(full.main)});
+  if (full.data) files.push_back({options.prefix + kOrtCheckpointData, *std::move(full.data)});
+  if (options.nominal_checkpoint) {
+    checkpoint.nominal = true;
+    ASSIGN_OR_RETURN(OrtCheckpointFiles nominal, WriteOrtCheckpoint(checkpoint));
+    files.push_back({options.prefix + kNominalCheckpoint, std::move(nominal.main)});
+  }
+  return files;
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<OutputFile>> MakeFiles(ArtifactModels& models,
+                                                  const Parameters& parameters,
+                                                  const SaveOptions& save_options,
+                                                  const OptimizerSettings& optimizer,
+                                                  const Options& options, Report& report) {
+  std::vector<OutputFile> files;
+  std::vector<ManifestModel> described;
+  SharedWeights weights(options.prefix + kWeightsFile, InlineLimit(models, options.target));
+  for (const Model* model : models.all()) {
+    ASSIGN_OR_RETURN(SavedModel saved, SaveModel(*model, save_options, weights));
+    files.push_back({Text(options.prefix, model->name, "_model.onnx"), std::move(saved.content)});
+    described.push_back({model, files.back().name, saved.ir_version});
+  }
+  if (weights.content().size() > 0) files.push_back({weights.file_name(), weights.content()});
+  ASSIGN_OR_RETURN(const std::vector<OutputFile> checkpoints, CheckpointFiles(parameters, options));
+  files.insert(files.end(), checkpoints.begin(), checkpoints.end());
+  for (const OutputFile& file : files) report.files.push_back({file.name, file.content.size()});
+
+  OutputFile& manifest = files.emplace_back(OutputFile{options.prefix + "manifest.json", {}});
+  manifest.content.Append(
+      FormatManifest(report, options, optimizer, described, checkpoints.front().name));
+  report.files.push_back({manifest.name, manifest.content.size()});
+  return files;
+}
+
+void WarnOfStaleFiles(const Options& options, Report& report) {
+  std::vector<std::string> stale;
+  for (const char* optional : {"optimizer_model.onnx", kWeightsFile, kOrtCheckpoint,
+                               kOrtCheckpointData, kNominalCheckpoint, kSafetensors}) {
+    const std::string name = options.prefix + optional;
+    std::error_code error;
+    if (std::ranges::count(report.files, name, &Report::File::name) == 0 &&
+        std::filesystem::is_regular_file(options.output_directory / name, error)) {
+      stale.push_back(name);
+    }
+  }
+  if (stale.empty()) return;
+  report.warnings.push_back(
+      Text("the folder also holds ", QuoteAll(stale),
+           " of an earlier set, which the new one "
+           "does not use. The manifest lists the files that belong together."));
+}
+
+}  // namespace onnxgrad

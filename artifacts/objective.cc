@@ -1,0 +1,226 @@
+#include "artifacts/objective.h"
+
+#include <algorithm>
+
+#include "artifacts/options.h"
+#include "artifacts/output_summary.h"
+#include "ir/dim.h"
+#include "ir/dtype.h"
+#include "loss/losses.h"
+
+namespace onnxgrad {
+namespace {
+
+// An output keeps the names that the user gave its dims.
+absl::StatusOr<Port> FindTensor(const ImportedModel& model, const std::string& name,
+                                const char* option) {
+  if (const auto port = std::ranges::find(model.outputs, name, &Port::name);
+      port != model.outputs.end()) {
+    return *port;
+  }
+  if (const auto found = model.values.find(name); found != model.values.end() && found->second) {
+    return MakePort(name, found->second, "output");
+  }
+  return UnknownName(option, ": the model has no tensor ", Quote(name), ".",
+                     DidYouMean(name, model.names()));
+}
+
+absl::StatusOr<Ports> FindTensors(const ImportedModel& model, const std::vector<std::string>& names,
+                                  const char* option) {
+  Faults faults;
+  Ports ports;
+  for (const std::string& name : names) {
+    const absl::StatusOr<Port> port = FindTensor(model, name, option);
+    faults.Add(port.status());
+    if (port.ok()) ports.push_back(*port);
+  }
+  RETURN_IF_ERROR(faults.status());
+  return ports;
+}
+
+absl::StatusOr<Ports> LossInputs(const ImportedModel& model, const Options& options) {
+  if (!options.loss_inputs.empty()) return FindTensors(model, options.loss_inputs, "--loss-input");
+  if (model.outputs.empty())
+    return Refusal("the model has no output. Name a tensor with --loss-input.");
+  const bool computes_loss = options.loss == LossType::kNone && options.loss_model.empty();
+  if (computes_loss || model.outputs.size() == 1) return Ports{model.outputs[0]};
+  return Refusal("the loss reads one tensor, but the model has ",
+                 Count(model.outputs.size(), "output"), ":", ExplainOutputChoice(model.outputs));
+}
+
+bool HoldsOneFloat(const Type& type) {
+  return IsTensor(type) && IsFloat(type.dtype) && type.shape && Product(*type.shape).Is(1);
+}
+
+absl::StatusOr<Port> ModelsOwnLoss(const Ports& given, const ImportedModel& model,
+                                   const Options& options) {
+  if (given.size() > 1)
+    return BadOption("--loss-input names several tensors, so it needs a --loss to read them.");
+  if (HoldsOneFloat(given[0].type)) return given[0];
+  std::string advice =
+      "Choose a loss with --loss (cross-entropy, causal-lm, mse, l1, bce-with-logits, or an ONNX "
+      "file).";
+  const auto scalar = std::ranges::find_if(model.outputs, HoldsOneFloat, &Port::type);
+  if (scalar != model.outputs.end())
+    advice += Text(" If ", Quote(scalar->name), " is the loss, name it with --loss-input.");
+  return Refusal("no --loss is given, so ",
+                 options.loss_inputs.empty() ? "the first output" : "the --loss-input",
+                 " must be the loss. But ", Quote(given[0].name),
+                 " is no scalar of a float type: it is ", given[0].type, ". ", advice);
+}
+
+absl::StatusOr<Port> LossFromFile(Arena& arena, const Ports& given, const LossModel& source,
+                                  ImportedModel& model, Model& result) {
+  ImportOptions import_options = source.import_options;
+  import_options.bound_inputs = ValuesOf(given);
+  const auto refuse = [&](const absl::Status& cause) {
+    return absl::Status(cause.code(),
+                        Text("the loss model ", source.file->label(), ": ", cause.message()));
+  };
+  const absl::StatusOr<ImportedModel> loss = ImportModel(arena, source.file, import_options);
+  if (!loss.ok()) return refuse(loss.status());
+  if (loss->outputs.empty() || !HoldsOneFloat(loss->outputs[0].type)) {
+    return refuse(Refusal("its first output must be a scalar of a float type, but is ",
+                          loss->outputs.empty() ? "missing" : Describe(loss->outputs[0].value),
+                          ". Reduce it to one."));
+  }
+  for (Port input : loss->inputs) {
+    input.role = "loss_input";
+    result.inputs.push_back(input);
+  }
+  for (const Initializer& weight : loss->initializers) model.constants.push_back(weight.value);
+  model.constants.insert(model.constants.end(), loss->constants.begin(), loss->constants.end());
+  model.values.insert(loss->values.begin(), loss->values.end());
+  model.dim_names.insert(loss->dim_names.begin(), loss->dim_names.end());
+  return loss->outputs[0];
+}
+
+absl::StatusOr<int64_t> ClassAxis(const Port& scores, const UnpinnedShape& unpinned_shape,
+                                  const Options& options, std::vector<std::string>& warnings) {
+  const int64_t rank = std::ssize(scores.type.shape.value_or(Shape()));
+  const bool is_causal = options.loss == LossType::kCausalLm;
+  if (!scores.value.has_rank() || rank < (is_causal ? 2 : 1)) {
+    return Refusal("--loss ", NameOf(LossNames(), options.loss), " needs scores with ",
+                   is_causal ? "a sequence axis and " : "", "a class axis, but gets ",
+                   Describe(scores.value), ". Choose another --loss or --loss-input.");
+  }
+  if (options.class_axis) {
+    const int64_t axis = *options.class_axis < 0 ? *options.class_axis + rank : *options.class_axis;
+    if (axis >= (is_causal ? rank - 1 : 0) && axis < rank) return axis;
+    return Refusal(
+        "--class-axis ", *options.class_axis,
+        is_causal ? " is not the last axis, which causal-lm takes, of " : " is no axis of ",
+        Describe(scores.value), ".");
+  }
+  if (is_causal || rank == 1) return rank - 1;
+  if (rank != 3) return 1;
+
+  // [batch, sequence, classes] and [batch, classes, length] are both common.
+  Shape declared = unpinned_shape(scores.name).value_or(Shape());
+  declared.resize(3);
+  const bool second_is_fixed = declared[1].constant().has_value();
+  const bool last_is_fixed = declared[2].constant().has_value();
+  const int64_t axis =
+      second_is_fixed && (!last_is_fixed || Same(declared[1], declared[2])) ? 1 : 2;
+  if ((second_is_fixed && last_is_fixed) || !scores.value.dim(axis).constant()) {
+    warnings.push_back(Text("the classes of ", Describe(scores.value), " are taken to lie on axis ",
+                            axis, ". If they do not, give --class-axis ", 3 - axis, "."));
+  }
+  return axis;
+}
+
+// The second --loss-input, or else a new input. `expected` is its type, in the user's names.
+absl::StatusOr<Value> LossTarget(Arena& arena, const Ports& given, const std::string& name,
+                                 const Type& type, const Type& expected, Model& result) {
+  if (given.size() == 1) {
+    result.inputs.push_back({name, arena.NewInput(type, name), expected, "loss_input"});
+    return result.inputs.back().value;
+  }
+  const Value target = given[1].value;
+  const bool is_kind = IsFloat(type.dtype) ? IsNumeric(target.dtype()) : IsInteger(target.dtype());
+  if (is_kind && IsTensor(target.type()) && !ShapesDiffer(target.type().shape, type.shape))
+    return target;
+  return Refusal("for ", Describe(given[0].value), ", the loss needs ", name, " of ", expected,
+                 ", but the second --loss-input is ", Describe(target), ".");
+}
+
+absl::StatusOr<Value> LabelLoss(Arena& arena, const Ports& given, const Options& options,
+                                Objective& objective) {
+  const Value scores = given[0].value;
+  const int64_t axis = objective.class_axis.value_or(0);
+  const auto labels_for = [axis](const Type& type) {
+    Shape shape = type.shape.value_or(Shape());
+    shape.erase(shape.begin() + axis);
+    return TensorType(DType::kInt64, shape);
+  };
+  ASSIGN_OR_RETURN(const Value labels, LossTarget(arena, given, "labels", labels_for(scores.type()),
+                                                  labels_for(given[0].type), objective.model));
+  const LikelihoodOptions likelihood = {.class_axis = axis,
+                                        .ignored_labels = IgnoredLabels(options),
+                                        .label_smoothing = options.label_smoothing.value_or(0)};
+  const auto loss = options.loss == LossType::kCausalLm ? CausalLmLoss : CrossEntropyLoss;
+  return loss(scores, labels, likelihood, options.reduction.value_or(Reduction::kMean));
+}
+
+absl::StatusOr<Port> BuiltInLoss(Arena& arena, const Ports& given,
+                                 const UnpinnedShape& unpinned_shape, const Options& options,
+                                 Objective& objective, std::vector<std::string>& warnings) {
+  const Value prediction = given[0].value;
+  if (given.size() > 2)
+    return BadOption(
+        "a built-in --loss takes at most two --loss-input: the prediction and the target.");
+  if (!IsTensor(prediction.type()) || !IsFloat(prediction.dtype())) {
+    return Refusal("the loss needs a float tensor, but gets ", Describe(prediction),
+                   ". Name the scores that lead to it with --loss-input.");
+  }
+  const Arena::Origin origin(arena, "loss", [] { return std::string("the loss"); });
+  Value loss;
+  if (options.loss == LossType::kCrossEntropy || options.loss == LossType::kCausalLm) {
+    ASSIGN_OR_RETURN(objective.class_axis, ClassAxis(given[0], unpinned_shape, options, warnings));
+    ASSIGN_OR_RETURN(loss, LabelLoss(arena, given, options, objective));
+  } else {
+    ASSIGN_OR_RETURN(const Value target, LossTarget(arena, given, "target", prediction.type(),
+                                                    given[0].type, objective.model));
+    const auto block = options.loss == LossType::kMse  ? MseLoss
+                       : options.loss == LossType::kL1 ? L1Loss
+                                                       : BceWithLogitsLoss;
+    loss = block(prediction, target, options.reduction.value_or(Reduction::kMean));
+  }
+  RETURN_IF_ERROR(arena.faults().status());
+  return MakePort("loss", loss, "loss");
+}
+
+}  // namespace
+
+absl::StatusOr<Objective> AttachLoss(Arena& arena, ImportedModel& model,
+                                     const LossModel& loss_model,
+                                     const UnpinnedShape& unpinned_shape, const Options& options,
+                                     std::vector<std::string>& warnings) {
+  Objective objective{.model = {.inputs = model.inputs}};
+  Model& result = objective.model;
+  ASSIGN_OR_RETURN(const Ports given, LossInputs(model, options));
+  const bool is_own = options.loss == LossType::kNone && loss_model.file == nullptr;
+  ASSIGN_OR_RETURN(Port loss,
+                   is_own ? ModelsOwnLoss(given, model, options)
+                   : loss_model.file != nullptr
+                       ? LossFromFile(arena, given, loss_model, model, result)
+                       : BuiltInLoss(arena, given, unpinned_shape, options, objective, warnings));
+  loss.role = "loss";
+  result.outputs.push_back(loss);
+
+  ASSIGN_OR_RETURN(Ports others,
+                   FindTensors(model, options.additional_outputs, "--additional-output"));
+  if (is_own) others.insert(others.begin(), model.outputs.begin(), model.outputs.end());
+  const auto add_once = [&result](const Port& port, Ports& to) {
+    const auto is_twin = [&](const Port& other) {
+      return other.name == port.name && Identical(other.value, port.value);
+    };
+    if (std::ranges::none_of(result.outputs, is_twin) && std::ranges::none_of(to, is_twin))
+      to.push_back(port);
+  };
+  for (const Port& port : others) add_once(port, result.outputs);
+  for (const Port& port : model.outputs) add_once(port, result.kept);
+  return objective;
+}
+
+}  // namespace onnxgrad

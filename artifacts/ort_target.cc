@@ -1,0 +1,107 @@
+// Target `ort`: what ONNX Runtime's on-device training API expects. It finds parameters, buffers
+// and its flag by their names, but feeds the eval model by position.
+
+#include "absl/container/flat_hash_map.h"
+#include "artifacts/checkpoint.h"
+#include "artifacts/targets.h"
+#include "ir/dtype.h"
+#include "optim/ort_update.h"
+
+namespace onnxgrad {
+namespace {
+
+constexpr char kBufferSuffix[] = "_grad.accumulation.buffer";
+constexpr char kAccumulatedSuffix[] = "_grad.accumulation.out";
+
+absl::Status CheckRuntimeLimits(const TrainingGraphs& graphs) {
+  Faults faults;
+  std::vector<std::string> wrong_types;
+  for (const Value weight : graphs.parameters.trainable) {
+    if (weight.dtype() != DType::kFloat32) wrong_types.push_back(Describe(weight));
+  }
+  if (!wrong_types.empty()) {
+    faults.Add(Refusal(
+        "ONNX Runtime's training API trains only float32 parameters, but ", wrong_types[0],
+        wrong_types.size() > 1 ? Text(" and ", wrong_types.size() - 1, " more are not") : " is not",
+        ". Export the model in float32, or use --target standard."));
+  }
+  for (const Value statistic : graphs.parameters.statistics) {
+    if (OrtCheckpointHolds(statistic.dtype())) continue;
+    faults.Add(Refusal("ONNX Runtime's checkpoint cannot hold the running statistic ",
+                       Describe(statistic),
+                       ". Export the model in float32, or use --target standard."));
+  }
+  for (const Ports* ports : {&graphs.training.inputs, &graphs.training.outputs}) {
+    for (const Port& port : *ports) {
+      if (port.name.ends_with("_grad") || port.name.ends_with(kBufferSuffix) ||
+          port.name.ends_with(kAccumulatedSuffix)) {
+        faults.Add(Refusal(
+            "ONNX Runtime's training API takes the input or output ", Quote(port.name),
+            " for a gradient, because of how its name ends. Rename it, or use --target standard."));
+      }
+    }
+  }
+  return faults.status();
+}
+
+Model OptimizerModel(Arena& arena, const OptimizerSettings& settings) {
+  Model model{.name = "optimizer"};
+  const auto add_input = [&](const char* name, const Type& type, const char* role) {
+    return model.inputs.emplace_back(MakePort(name, arena.NewInput(type), role)).value;
+  };
+  const Type tensors = {.dtype = DType::kFloat32, .is_sequence = true};
+  OrtOptimizerInputs inputs;
+  inputs.learning_rate =
+      add_input("learning_rate", TensorType(DType::kFloat32, Shape{1}), "learning_rate");
+  inputs.step = add_input("step", TensorType(DType::kInt64, Shape{1}), "step");
+  inputs.parameters = add_input("params", tensors, "parameter");
+  inputs.gradients = add_input("gradients", tensors, "gradient");
+  inputs.first_moments = add_input("first_order_moments", tensors, "optimizer_state");
+  if (settings.type == OptimizerType::kAdamW)
+    inputs.second_moments = add_input("second_order_moments", tensors, "optimizer_state");
+  model.outputs.push_back(MakePort("updated", OrtUpdate(settings, inputs), "updated_flag"));
+  return model;
+}
+
+}  // namespace
+
+absl::StatusOr<ArtifactModels> LayOutForOrt(Arena& arena, const TrainingGraphs& graphs,
+                                            const OptimizerSettings& optimizer) {
+  RETURN_IF_ERROR(CheckRuntimeLimits(graphs));
+  const Parameters& parameters = graphs.parameters;
+  ArtifactModels models{graphs.training, graphs.evaluation};
+  absl::flat_hash_map<const ValueDef*, const char*> roles;
+  for (const Value weight : parameters.trainable) roles[weight.def()] = "parameter";
+  for (const Value statistic : parameters.statistics) roles[statistic.def()] = "statistic";
+  for (Model* model : models.all()) {
+    for (const Value stored : parameters.stored) {
+      const std::string& name = stored.def()->name;
+      model->inputs.push_back(
+          MakePort(name, stored, roles.try_emplace(stored.def(), "frozen").first->second, name));
+    }
+  }
+
+  Model& training = models.training;
+  for (Port& port : training.outputs) {
+    // The runtime updates statistics in place only if the node's outputs are not the graph's.
+    if (ProducerIf(port.value, "BatchNormalization") != nullptr && OutputIndex(port.value) > 0) {
+      port.value = Max(port.value, port.value);
+    }
+  }
+  const Type flag = TensorType(DType::kBool, Shape{1});
+  const Value reset = arena.NewInput(flag);
+  for (size_t i = 0; i < parameters.trainable.size(); ++i) {
+    const std::string& name = parameters.trainable[i].def()->name;
+    const Value buffer = arena.NewInput(parameters.trainable[i].type());
+    const Value done =
+        Builder(&arena).CustomOp(kMicrosoftDomain, "InPlaceAccumulatorV2",
+                                 {buffer, graphs.gradients[i], reset}, {}, {flag})[0];
+    training.inputs.push_back(MakePort(name + kBufferSuffix, buffer, "gradient_buffer", name));
+    training.outputs.push_back(MakePort(name + kAccumulatedSuffix, done, "accumulated_flag", name));
+  }
+  training.inputs.push_back(MakePort("lazy_reset_grad", reset, "reset_flag"));
+  if (optimizer.type != OptimizerType::kNone) models.optimizer = OptimizerModel(arena, optimizer);
+  return models;
+}
+
+}  // namespace onnxgrad

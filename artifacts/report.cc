@@ -1,0 +1,76 @@
+#include <algorithm>
+
+#include "absl/strings/str_format.h"
+#include "artifacts/options.h"
+#include "ir/dim.h"
+#include "ir/tensor.h"
+#include "ir/text.h"
+#include "onnxgrad/artifacts.h"
+
+namespace onnxgrad {
+namespace {
+
+using Entries = std::vector<Report::Entry>;
+
+std::string Row(const std::string& name, const std::string& detail) {
+  return absl::StrFormat("  %-44s  %s\n", Printable(name), Printable(detail));
+}
+
+// Names that differ only in their numbers share a row, unless they are few or differ in their
+// notes.
+std::string Rows(const Entries& entries) {
+  constexpr size_t kFew = 8;
+  std::vector<std::string> names;
+  for (const Report::Entry& entry : entries) names.push_back(entry.name);
+  const auto detail = [](const Report::Entry& entry) {
+    return Text(entry.type, entry.note.empty() ? "" : ", ", entry.note);
+  };
+  std::string text;
+  for (const NameGroup& group : GroupNames(names)) {
+    const Report::Entry& first = entries[group.members[0]];
+    const bool is_uniform = std::ranges::all_of(
+        group.members, [&](size_t i) { return detail(entries[i]) == detail(first); });
+    if (group.members.size() == 1 || entries.size() <= kFew ||
+        (!first.note.empty() && group.members.size() <= kFew)) {
+      for (const size_t i : group.members) text += Row(entries[i].name, detail(entries[i]));
+    } else {
+      text += Row(group.pattern, is_uniform ? Text(group.members.size(), " x ", detail(first))
+                                            : Count(group.members.size(), "tensor"));
+    }
+  }
+  return text;
+}
+
+std::string Weights(const char* title, const Entries& entries) {
+  uint64_t elements = 0;
+  uint64_t bytes = 0;
+  for (const Report::Entry& entry : entries) {
+    const Ints dims = StaticDims(entry.type.shape).value_or(Ints{0});
+    elements += ElementCount(dims).value_or(0);
+    bytes += ByteSize(entry.type.dtype, dims).value_or(0);
+  }
+  if (entries.empty()) return Text(title, ": none\n");
+  return Text(title, ": ", Count(entries.size(), "tensor"), ", ", Count(elements, "value"), ", ",
+              ByteCount(bytes), "\n", Rows(entries));
+}
+
+}  // namespace
+
+std::string FormatReport(const Report& report) {
+  std::string text =
+      Text("Target: ", NameOf(TargetNames(), report.target), ", opset ", report.opset, "\n");
+  text += Text("Loss: ", report.loss,
+               report.class_axis ? Text(", class axis ", *report.class_axis) : "", "\n");
+  text += Text("Optimizer: ", report.optimizer, "\n");
+  text += Text("Inputs:\n", Rows(report.inputs), "Outputs:\n", Rows(report.outputs));
+  text += Weights("Trainable", report.trainable) + Weights("Frozen", report.frozen);
+  if (!report.input_gradients.empty())
+    text += Text("Gradients of inputs:\n", Rows(report.input_gradients));
+  if (!report.statistics.empty()) text += Weights("Running statistics", report.statistics);
+  if (!report.constants.empty()) text += Weights("No parameters", report.constants);
+  text += report.dry_run ? "Files (a dry run; none was written):\n" : "Files:\n";
+  for (const Report::File& file : report.files) text += Row(file.name, ByteCount(file.size));
+  return text;
+}
+
+}  // namespace onnxgrad

@@ -1,0 +1,77 @@
+// Target `standard`: pure functions, whose state goes in as inputs and comes out as outputs.
+
+#include "artifacts/targets.h"
+#include "ir/dtype.h"
+#include "optim/update.h"
+
+namespace onnxgrad {
+namespace {
+
+// A port for something that has the type and shape of `like`.
+Port PortLike(Value like, const std::string& suffix, Value value, const char* role) {
+  return {like.def()->name + suffix, value, like.type(), role, like.def()->name};
+}
+
+Model OptimizerModel(Arena& arena, const Values& trainable, const OptimizerSettings& settings) {
+  Model model{.name = "optimizer"};
+  const auto add_input = [&](const std::string& name, const Type& type, const std::string& role,
+                             const std::string& subject) {
+    return model.inputs.emplace_back(MakePort(name, arena.NewInput(type), role, subject)).value;
+  };
+  const Value rate =
+      add_input("learning_rate", TensorType(DType::kFloat32, Shape()), "learning_rate", "");
+  const Value step = add_input("step", TensorType(DType::kInt64, Shape()), "step", "");
+  const std::vector<std::string> state_names = StateNames(settings);
+  std::vector<ParameterState> current;
+  Values gradients;
+  for (const Value weight : trainable) {
+    const std::string& name = weight.def()->name;
+    current.push_back({add_input(name, weight.type(), "parameter", name), {}});
+    gradients.push_back(add_input(name + "_grad", weight.type(), "gradient", name));
+    for (const std::string& state : state_names) {
+      current.back().state.push_back(
+          add_input(Text(name, "_", state), StateType(weight), "optimizer_state", name));
+    }
+  }
+  const Arena::Origin origin(arena, "optimizer", [] { return std::string("the optimizer"); });
+  const std::vector<ParameterState> next = Update(settings, rate, step, current, gradients);
+  for (size_t i = 0; i < trainable.size(); ++i) {
+    const std::string& name = trainable[i].def()->name;
+    model.outputs.push_back(MakePort(name + "_next", next[i].parameter, "next_parameter", name));
+    for (size_t k = 0; k < state_names.size(); ++k) {
+      model.outputs.push_back(MakePort(Text(name, "_", state_names[k], "_next"), next[i].state[k],
+                                       "next_optimizer_state", name));
+    }
+  }
+  return model;
+}
+
+}  // namespace
+
+ArtifactModels LayOutForStandard(Arena& arena, const TrainingGraphs& graphs,
+                                 const OptimizerSettings& optimizer) {
+  const Parameters& parameters = graphs.parameters;
+  ArtifactModels models{graphs.training, graphs.evaluation};
+  for (Model* model : models.all()) {
+    for (const Value weight : parameters.trainable)
+      model->inputs.push_back(PortLike(weight, "", weight, "parameter"));
+    for (const Value statistic : parameters.statistics)
+      model->inputs.push_back(PortLike(statistic, "", statistic, "statistic"));
+  }
+  Ports& outputs = models.training.outputs;
+  const Values differentiated = parameters.differentiated();
+  for (size_t i = 0; i < differentiated.size(); ++i) {
+    const bool is_input = i >= parameters.trainable.size();
+    outputs.push_back(PortLike(differentiated[i], "_grad", graphs.gradients[i],
+                               is_input ? "input_gradient" : "gradient"));
+  }
+  for (size_t i = 0; i < parameters.statistics.size(); ++i) {
+    outputs.push_back(PortLike(parameters.statistics[i], "_next", graphs.updated_statistics[i],
+                               "next_statistic"));
+  }
+  if (optimizer.type != OptimizerType::kNone)
+    models.optimizer = OptimizerModel(arena, parameters.trainable, optimizer);
+  return models;
+}
+
+}  // namespace onnxgrad

@@ -1,0 +1,45 @@
+// The two layouts of the artifacts. docs/artifacts.md describes them.
+
+#ifndef ONNXGRAD_ARTIFACTS_TARGETS_H_
+#define ONNXGRAD_ARTIFACTS_TARGETS_H_
+
+#include <optional>
+#include <vector>
+
+#include "artifacts/parameters.h"
+#include "ir/save.h"
+#include "optim/settings.h"
+
+namespace onnxgrad {
+
+// What both layouts are made from.
+struct TrainingGraphs {
+  Model training;    // The data inputs; the loss and the additional outputs.
+  Model evaluation;  // The same in inference mode.
+  Parameters parameters;
+  Values gradients;           // Of parameters.differentiated().
+  Values updated_statistics;  // Of parameters.statistics; only for target `standard`.
+};
+
+struct ArtifactModels {
+  Model training;
+  Model evaluation;
+  std::optional<Model> optimizer;
+
+  std::vector<Model*> all();
+};
+
+absl::StatusOr<ArtifactModels> LayOutForOrt(Arena& arena, const TrainingGraphs& graphs,
+                                            const OptimizerSettings& optimizer);
+ArtifactModels LayOutForStandard(Arena& arena, const TrainingGraphs& graphs,
+                                 const OptimizerSettings& optimizer);
+
+inline std::vector<Model*> ArtifactModels::all() {
+  std::vector<Model*> models = {&training, &evaluation};
+  if (optimizer) models.push_back(&*optimizer);
+  return models;
+}
+
+}  // namespace onnxgrad
+
+#endif  // ONNXGRAD_ARTIFACTS_TARGETS_H_
