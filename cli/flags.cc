@@ -130,6 +130,11 @@ void AddOutputFlags(CLI::App& app, Options& options) {
       },
       "Gives symbolic dimensions a fixed size");
   AddNumber(app, "--opset", options.opset, "Default: the model's; at least 18, for ort at most 21");
+  app.add_flag("--recompute", options.recompute,
+               "Saves memory: the backward pass rebuilds activations");
+  app.add_flag("--step-model", options.step_model,
+               "Also writes forward, backward and update as one graph (target standard)");
+  app.add_flag("--no-fuse", options.no_fuse, "Leaves out fused vendor kernels (target ort)");
   app.add_option("--prefix", options.prefix, "Goes before each file name");
   app.add_flag("--nominal-checkpoint", options.nominal_checkpoint,
                "Also writes a checkpoint without the weights' data");
@@ -173,6 +178,11 @@ void AddGradientFlags(CLI::App& app, Options& options) {
   AddList(app, "--requires-grad", "PATTERN", Into(options.requires_grad),
           "What to train: names, globs or @FILE (default: every parameter)");
   AddList(app, "--frozen", "PATTERN", Into(options.frozen), "What not to train");
+  AddList(app, "--lora", "PATTERN", Into(options.lora),
+          "Adds trainable adapters to these MatMul and Gemm weights");
+  AddNumber(app, "--lora-rank", options.lora_rank, "Default 8");
+  AddNumber(app, "--lora-alpha", options.lora_alpha, "Default 16");
+  AddNumber(app, "--seed", options.seed, "For the adapters' initial values (default 0)");
   AddList(app, "--stop-gradient", "NAME", Into(options.stop_gradient),
           "Tensors that no gradient passes");
   AddList(

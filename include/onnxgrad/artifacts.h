@@ -64,6 +64,12 @@ struct Options {
   std::vector<std::string> frozen;
   bool allow_unknown_frozen = false;  // An entry of `frozen` that matches nothing only warns.
 
+  // Patterns of the weights that get adapters. Then nothing else trains unless it is named.
+  std::vector<std::string> lora;
+  std::optional<int64_t> lora_rank;
+  std::optional<double> lora_alpha;
+  std::optional<int64_t> seed;  // Of the adapters' initial values.
+
   std::vector<std::string> additional_outputs;
 
   GradientRegistry gradients;  // These win over the rules of `custom_grads`.
@@ -72,6 +78,9 @@ struct Options {
 
   std::map<std::string, int64_t> dims;
   std::optional<int> opset;
+  bool recompute = false;
+  bool step_model = false;
+  bool no_fuse = false;
 
   std::filesystem::path output_directory = ".";
   std::string prefix;
@@ -87,7 +96,9 @@ struct Report {
   struct Entry {
     std::string name;
     Type type;
-    std::string note;  // For a constant, why it is no parameter.
+    std::string note;           // For a constant, why it is no parameter.
+    std::string original_name;  // The weight's name before the export, if that renamed it.
+    bool transposed = false;    // Whether the export stored the original's transpose.
   };
   struct File {
     std::string name;
@@ -106,7 +117,8 @@ struct Report {
   std::vector<Entry> input_gradients;
   std::vector<Entry> frozen;
   std::vector<Entry> statistics;
-  std::vector<Entry> constants;  // Float initializers that are no parameters.
+  std::vector<Entry> constants;         // Float initializers that are no parameters.
+  std::optional<uint64_t> step_memory;  // An estimate in bytes, once all dims are numbers.
   std::vector<File> files;
   std::vector<std::string> warnings;
 };

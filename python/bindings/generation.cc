@@ -115,6 +115,13 @@ void BindOptions(py::module_& module) {
       .def_readwrite("stop_gradient", &Options::stop_gradient)
       .def_readwrite("dim", &Options::dims)
       .def_readwrite("opset", &Options::opset)
+      .def_readwrite("lora", &Options::lora)
+      .def_readwrite("lora_rank", &Options::lora_rank)
+      .def_readwrite("lora_alpha", &Options::lora_alpha)
+      .def_readwrite("seed", &Options::seed)
+      .def_readwrite("recompute", &Options::recompute)
+      .def_readwrite("step_model", &Options::step_model)
+      .def_readwrite("no_fuse", &Options::no_fuse)
       .def_readwrite("artifact_directory", &Options::output_directory)
       .def_readwrite("prefix", &Options::prefix)
       .def_readwrite("nominal_checkpoint", &Options::nominal_checkpoint)
@@ -141,6 +148,9 @@ void BindReport(py::module_& module) {
       .def_property_readonly("name", [](const Report::Entry& entry) { return Decode(entry.name); })
       .def_readonly("type", &Report::Entry::type)
       .def_readonly("note", &Report::Entry::note)
+      .def_property_readonly("original_name",
+                             [](const Report::Entry& entry) { return Decode(entry.original_name); })
+      .def_readonly("transposed", &Report::Entry::transposed)
       .def("__repr__", [](const Report::Entry& entry) {
         return Decode(entry.name + ": " + ToString(entry.type));
       });
@@ -160,6 +170,7 @@ void BindReport(py::module_& module) {
       .def_readonly("frozen", &Report::frozen)
       .def_readonly("statistics", &Report::statistics)
       .def_readonly("constants", &Report::constants)
+      .def_readonly("step_memory", &Report::step_memory)
       .def_readonly("files", &Report::files)
       .def_readonly("warnings", &Report::warnings)
       .def("__str__", [](const Report& self) { return Decode(FormatReport(self)); });

@@ -173,6 +173,8 @@ class Report:
         name: str
         type: Type
         note: str
+        original_name: str
+        transposed: bool
 
     class File:
         name: str
@@ -191,6 +193,7 @@ class Report:
     frozen: list[Entry]
     statistics: list[Entry]
     constants: list[Entry]
+    step_memory: int | None
     files: list[File]
     warnings: list[str]
 

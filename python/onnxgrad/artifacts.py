@@ -68,6 +68,13 @@ def generate_artifacts(
     stop_gradient: Iterable[str] | None = None,
     dim: Mapping[str, int] | None = None,
     opset: int | None = None,
+    lora: Iterable[str] | None = None,
+    lora_rank: int | None = None,
+    lora_alpha: float | None = None,
+    seed: int | None = None,
+    recompute: bool = False,
+    step_model: bool = False,
+    no_fuse: bool = False,
     dry_run: bool = False,
 ) -> _core.Report:
     """Writes the training, eval and optimizer models, the checkpoint and the manifest.
@@ -133,6 +140,13 @@ def generate_artifacts(
         stop_gradient=as_list("stop_gradient", stop_gradient),
         dim=None if dim is None else dict(dim),
         opset=opset,
+        lora=as_list("lora", lora),
+        lora_rank=lora_rank,
+        lora_alpha=lora_alpha,
+        seed=seed,
+        recompute=recompute,
+        step_model=step_model,
+        no_fuse=no_fuse,
         dry_run=dry_run,
     )
     library = None if custom_op_library is None else as_path("custom_op_library", custom_op_library)
