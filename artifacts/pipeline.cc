@@ -226,8 +226,9 @@ absl::StatusOr<Report> GenerateArtifacts(const std::filesystem::path& model,
   return Generate([&] { return ModelFile::Open(model); }, options);
 }
 
-absl::StatusOr<Report> GenerateArtifactsFromBytes(std::string model, const Options& options) {
-  return Generate([&] { return ModelFile::FromBytes(std::move(model)); }, options);
+absl::StatusOr<Report> GenerateArtifactsFromBytes(std::string model, const Options& options,
+                                                  const std::filesystem::path& origin) {
+  return Generate([&] { return ModelFile::FromBytes(std::move(model), origin); }, options);
 }
 
 }  // namespace onnxgrad

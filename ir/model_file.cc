@@ -105,8 +105,10 @@ absl::StatusOr<ModelFile::Ptr> ModelFile::Open(const fs::path& path) {
   return file;
 }
 
-absl::StatusOr<ModelFile::Ptr> ModelFile::FromBytes(std::string model) {
+absl::StatusOr<ModelFile::Ptr> ModelFile::FromBytes(std::string model, const fs::path& origin) {
   auto file = std::make_shared<ModelFile>();
+  file->path_ = origin;
+  if (!origin.empty()) file->directory_ = origin.has_parent_path() ? origin.parent_path() : ".";
   RETURN_IF_ERROR(file->Parse(Bytes(std::move(model))));
   return file;
 }

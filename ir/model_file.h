@@ -20,7 +20,8 @@ class ModelFile {
 
   // Large weights stay on disk.
   static absl::StatusOr<Ptr> Open(const std::filesystem::path& path);
-  static absl::StatusOr<Ptr> FromBytes(std::string model);
+  // External data is sought beside `origin`, the file that the model stems from, if any.
+  static absl::StatusOr<Ptr> FromBytes(std::string model, const std::filesystem::path& origin = {});
 
   // For small helper models, which may also be in ONNX's text format.
   static absl::StatusOr<Ptr> OpenBinaryOrText(const std::filesystem::path& path);

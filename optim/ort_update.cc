@@ -18,10 +18,12 @@ Value OrtUpdate(const OptimizerSettings& settings, const OrtOptimizerInputs& inp
                             {inputs.learning_rate, inputs.parameters, gradients}, {},
                             {TensorType(DType::kBool, Shape())})[0];
   }
-  const Attributes attributes = {
-      {"alpha", settings.beta1}, {"beta", settings.beta2},
-      {"epsilon", settings.eps}, {"weight_decay", settings.weight_decay},
-      {"correct_bias", 1},       {"adam_mode", settings.mode == AdamWMode::kTorch ? 0 : 1}};
+  const Attributes attributes = {{"alpha", settings.beta1},
+                                 {"beta", settings.beta2},
+                                 {"epsilon", settings.eps},
+                                 {"weight_decay", settings.weight_decay},
+                                 {"correct_bias", settings.bias_correction},
+                                 {"adam_mode", settings.mode == AdamWMode::kTorch ? 0 : 1}};
   return builder.CustomOp(kMicrosoftDomain, "AdamWOptimizer",
                           {inputs.learning_rate, inputs.step, inputs.parameters, gradients,
                            inputs.first_moments, inputs.second_moments},

@@ -18,6 +18,7 @@ struct OptimizerSettings {
   double weight_decay = 0;
   double momentum = 0;
   std::optional<double> clip_grad_norm;
+  bool bias_correction = true;
 };
 
 // Fills in the defaults: those of onnxblock, or of torch.optim.AdamW in that mode.

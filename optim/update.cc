@@ -31,8 +31,8 @@ ParameterState AdamW(const OptimizerSettings& s, Value rate, Value step, const P
                      Value gradient) {
   const Value first = old.state[0] * s.beta1 + gradient * (1 - s.beta1);
   const Value second = old.state[1] * s.beta2 + gradient * gradient * (1 - s.beta2);
-  const Value first_correction = BiasCorrection(s.beta1, step);
-  const Value root_correction = Sqrt(BiasCorrection(s.beta2, step));
+  const Value first_correction = BiasCorrection(s.bias_correction ? s.beta1 : 0, step);
+  const Value root_correction = Sqrt(BiasCorrection(s.bias_correction ? s.beta2 : 0, step));
   const auto decayed = [&](Value weight) {
     return s.weight_decay == 0 ? weight : weight - weight * (rate * s.weight_decay);
   };

@@ -28,9 +28,12 @@
 
 namespace onnxgrad {
 
+class Forward;  // See onnxgrad/blocks.h.
+struct Report;
+
 enum class Target : uint8_t { kOrt, kStandard };
 enum class LossType : uint8_t { kNone, kCrossEntropy, kCausalLm, kMse, kL1, kBceWithLogits };
-enum class Reduction : uint8_t { kMean, kSum };
+enum class Reduction : uint8_t { kMean, kSum, kNone };  // kNone is for blocks alone.
 enum class OptimizerType : uint8_t { kNone, kAdamW, kSgd };
 enum class AdamWMode : uint8_t { kOnnxblock, kTorch };
 
@@ -45,6 +48,7 @@ struct Options {
 
   LossType loss = LossType::kNone;
   std::filesystem::path loss_model;  // An ONNX model that computes the loss, in place of `loss`.
+  std::function<Value(Forward&)> custom_loss;  // Or a function that builds it.
   std::vector<std::string> loss_inputs;
   std::optional<int64_t> class_axis;
   std::optional<int64_t> ignore_index;
@@ -58,11 +62,18 @@ struct Options {
   std::optional<double> weight_decay;
   std::optional<double> momentum;
   std::optional<double> clip_grad_norm;
+  std::optional<bool> bias_correction;
+
+  // Target `ort` with OptimizerType::kNone: returns a serialized optimizer model for the parameters
+  // in the report. It is written with the other files.
+  std::function<absl::StatusOr<std::string>(const Report&)> custom_optimizer;
 
   // Each entry is a name, a glob, or "@FILE". Without `requires_grad`, all parameters train.
   std::optional<std::vector<std::string>> requires_grad;
   std::vector<std::string> frozen;
   bool allow_unknown_frozen = false;  // An entry of `frozen` that matches nothing only warns.
+  bool allow_no_parameters = false;   // Having nothing to train only warns.
+  bool allow_input_buffers = false;   // Target `ort` accumulates the gradients of inputs too.
 
   // Patterns of the weights that get adapters. Then nothing else trains unless it is named.
   std::vector<std::string> lora;
@@ -86,6 +97,7 @@ struct Options {
   std::string prefix;
   bool nominal_checkpoint = false;
   bool dry_run = false;
+  bool return_models = false;  // Fills in Report::File::content, in a dry run too.
 
   // Called often, on the calling thread. Returning false cancels, and leaves the folder as it was.
   std::function<bool(const Progress&)> on_progress;
@@ -103,6 +115,7 @@ struct Report {
   struct File {
     std::string name;
     uint64_t size = 0;
+    std::string content;  // With `return_models`: of the models and their external data.
   };
 
   Target target = Target::kOrt;
@@ -126,8 +139,10 @@ struct Report {
 absl::StatusOr<Report> GenerateArtifacts(const std::filesystem::path& model,
                                          const Options& options);
 
-// The same for a serialized ModelProto, which must hold its weights itself.
-absl::StatusOr<Report> GenerateArtifactsFromBytes(std::string model, const Options& options);
+// The same for a serialized ModelProto. It must hold its weights itself, unless `origin` names the
+// file that it stems from, beside which its external data lies.
+absl::StatusOr<Report> GenerateArtifactsFromBytes(std::string model, const Options& options,
+                                                  const std::filesystem::path& origin = {});
 
 // The report as the CLI prints it, without the warnings.
 std::string FormatReport(const Report& report);
