@@ -45,6 +45,8 @@ struct Bytes::Source {
   std::string content;
   std::filesystem::path path;
   struct stat info = {};
+  BlockSource block;
+  uint64_t block_size = 0;
 };
 
 Bytes::Bytes(std::string content) : size_(content.size()) {
@@ -57,6 +59,14 @@ absl::StatusOr<Bytes> Bytes::OfFile(const std::filesystem::path& path) {
   Bytes bytes;
   bytes.size_ = source.info.st_size;
   bytes.source_ = std::make_shared<const Source>(std::move(source));
+  return bytes;
+}
+
+Bytes Bytes::Generated(uint64_t size, uint64_t block_size, BlockSource block) {
+  Bytes bytes;
+  bytes.size_ = size;
+  bytes.source_ =
+      std::make_shared<const Source>(Source{.block = std::move(block), .block_size = block_size});
   return bytes;
 }
 
@@ -86,6 +96,17 @@ absl::StatusOr<FileDescriptor> Bytes::Open() const {
 
 absl::StatusOr<std::string> Bytes::Read() const {
   if (size_ == 0) return std::string();
+  if (source_->block) {
+    std::string content;
+    content.reserve(size_);
+    for (uint64_t index = offset_ / source_->block_size, skipped = offset_ % source_->block_size;
+         content.size() < size_; ++index, skipped = 0) {
+      ASSIGN_OR_RETURN(const std::string block, source_->block(index));
+      if (block.size() <= skipped) return absl::InternalError("a generated tensor is too short");
+      content.append(block, skipped, size_ - content.size());
+    }
+    return content;
+  }
   if (path().empty()) return source_->content.substr(offset_, size_);
   ASSIGN_OR_RETURN(const FileDescriptor file, Open());
   std::string content(size_, '\0');

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -29,7 +30,7 @@ class FileDescriptor {
   int number_;
 };
 
-// A range of a file or of a string in memory. Cheap to copy.
+// A range of a file, of a string in memory, or of what a function computes. Cheap to copy.
 class Bytes {
  public:
   Bytes() = default;
@@ -38,6 +39,11 @@ class Bytes {
   // All of a regular file. It is opened anew for each read, as a model may have thousands.
   static absl::StatusOr<Bytes> OfFile(const std::filesystem::path& path);
 
+  // Bytes that are computed anew for each read, and only the blocks that it touches. `block(i)`
+  // returns the i-th `block_size` bytes; the last block may be shorter.
+  using BlockSource = std::function<absl::StatusOr<std::string>(uint64_t index)>;
+  static Bytes Generated(uint64_t size, uint64_t block_size, BlockSource block);
+
   uint64_t size() const { return size_; }
 
   // The part of the range that lies within these bounds.
@@ -45,7 +51,7 @@ class Bytes {
 
   absl::StatusOr<std::string> Read() const;
 
-  // For copying from file to file: the path (empty if in memory), and where the range starts.
+  // For copying from file to file: the path (empty if there is none), and where the range starts.
   const std::filesystem::path& path() const;
   uint64_t offset() const { return offset_; }
 
