@@ -1,0 +1,293 @@
+"""The tasks that run in a process of their own: worker.py TASK ARGUMENTS_JSON RESULT_FILE.
+
+Both Python environments run this file, so each task imports what it needs, before any clock
+starts or any memory is counted.
+"""
+
+import ctypes
+import dataclasses
+import gc
+import importlib.metadata
+import json
+import shutil
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from decoder import Decoder
+from workloads import LEARNING_RATE, LONG_SEQUENCE, WORKLOADS, Workload
+
+Result = dict[str, Any]
+WARM_UP_STEPS = 2  # onnxruntime plans its memory in the first run and allocates in the second.
+
+
+def _memory(field: str) -> int:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(f"{field}:"))
+
+
+def _settle_memory() -> int:
+    """Gives freed memory back, restarts the record of the peak, and returns what is resident."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    return _memory("VmRSS")
+
+
+def _timed(action: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def _repeat(sample: Callable[[], float], repeats: int | None, seconds: float) -> Result:
+    """Takes `repeats` samples. By default: for `seconds`, but three if thrice that allows."""
+    samples: list[float] = []
+
+    def enough() -> bool:
+        if repeats:
+            return len(samples) >= repeats
+        return sum(samples) >= (seconds if len(samples) >= 3 else 3 * seconds)
+
+    while not samples or not enough():
+        samples.append(sample())
+    return {
+        "seconds": statistics.median(samples),
+        "fastest": min(samples),
+        "slowest": max(samples),
+        "samples": len(samples),
+    }
+
+
+def _batch(workload: Workload) -> tuple[Any, Any]:
+    random = np.random.RandomState(0)  # Unlike Generator, the same in every numpy.
+    shape = workload.input_shape
+    if workload.vocabulary:
+        x = random.randint(workload.vocabulary, size=shape, dtype=np.int64)
+    else:
+        x = random.standard_normal(shape).astype(np.float32)
+    rows = x.size if workload.label_per_token else len(x)
+    return x, random.randint(workload.classes, size=rows, dtype=np.int64)
+
+
+def _session_options(threads: int) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 3
+    return options
+
+
+def versions(packages: list[str]) -> Result:
+    return {name: importlib.metadata.version(name) for name in packages}
+
+
+def export(workload: str, folder: str) -> Result:
+    import models
+
+    models.export(WORKLOADS[workload], _batch(WORKLOADS[workload])[0], Path(folder))
+    return {}
+
+
+def write_decoder(path: str, sizes: dict[str, int]) -> Result:
+    return {"nodes": Decoder(**sizes).write(Path(path))}
+
+
+def data_files(model: str) -> Result:
+    import onnx
+
+    tensors = onnx.load(model, load_external_data=False).graph.initializer
+    names = {e.value for t in tensors for e in t.external_data if e.key == "location"}
+    return {"files": sorted(str(Path(model).parent / name) for name in names)}
+
+
+def generate(
+    package: str, model: str, folder: str, options: Result, repeats: int | None, seconds: float
+) -> Result:
+    """From the model's file to the artifacts' files, through the call that both packages offer."""
+    import onnx
+
+    artifacts = importlib.import_module(f"{package}.artifacts")
+    lists = Path(model).with_name("parameters.json")
+    arguments = {
+        "loss": artifacts.LossType.CrossEntropyLoss,
+        "optimizer": artifacts.OptimType.AdamW,
+        "artifact_directory": folder,
+        **(json.loads(lists.read_text()) if lists.exists() else {}),
+        **options,
+    }
+
+    def run() -> None:
+        # Given a path, onnxblock would save the whole model again after each block.
+        source = model if package == "onnxgrad" else onnx.load(model)
+        artifacts.generate_artifacts(source, **arguments)
+
+    def sample() -> float:
+        shutil.rmtree(folder, ignore_errors=True)
+        Path(folder).mkdir(parents=True)
+        gc.collect()
+        return _timed(run)
+
+    imports = _settle_memory()
+    return _repeat(sample, repeats, seconds) | {"peak_bytes": _memory("VmHWM") - imports}
+
+
+def _train(
+    backward: Callable[[], float],
+    update: Callable[[], object],
+    imports: int,
+    repeats: int | None,
+    seconds: float,
+) -> Result:
+    """Steps on one batch. `backward` returns the loss; `imports` is memory that is not counted."""
+    losses: list[float] = []
+    updates: list[float] = []
+
+    def sample() -> float:
+        passes = _timed(lambda: losses.append(backward()))
+        updates.append(_timed(update))
+        return passes + updates[-1]
+
+    loaded = _settle_memory()
+    for _ in range(WARM_UP_STEPS):
+        sample()
+    return _repeat(sample, repeats, seconds) | {
+        "update_seconds": statistics.median(updates[WARM_UP_STEPS:]),
+        "losses": losses[: WARM_UP_STEPS + 1],
+        "loaded_bytes": loaded - imports,
+        "peak_bytes": _memory("VmHWM") - imports,
+    }
+
+
+def _load_module(api: Any, folder: Path, options: Any) -> tuple[Any, Any]:
+    """The state, which has to outlive the module, and the module."""
+    safetensors = folder / "checkpoint.safetensors"
+    checkpoint = safetensors if safetensors.exists() else folder / "checkpoint"
+    state = api.CheckpointState.load_checkpoint(checkpoint)
+    return state, api.Module(folder / "training_model.onnx", state, session_options=options).train()
+
+
+def _loss(outputs: Any) -> float:
+    return float(outputs[0] if isinstance(outputs, tuple | list) else outputs)
+
+
+def step(
+    package: str, workload: str, folder: str, threads: int, repeats: int | None, seconds: float
+) -> Result:
+    api = importlib.import_module(f"{package}.api")
+    options = _session_options(threads)
+    batch = _batch(WORKLOADS[workload])
+    imports = _settle_memory()
+    _state, module = _load_module(api, Path(folder), options)
+    optimizer = api.Optimizer(Path(folder) / "optimizer_model.onnx", module)
+    optimizer.set_learning_rate(LEARNING_RATE)
+
+    def update() -> None:
+        optimizer.step()
+        module.lazy_reset_grad()
+
+    return _train(lambda: _loss(module(*batch)), update, imports, repeats, seconds)
+
+
+def pytorch_step(workload: str, threads: int, repeats: int | None, seconds: float) -> Result:
+    import models
+    import torch
+
+    torch.set_num_threads(threads)
+    x, labels = map(torch.from_numpy, _batch(WORKLOADS[workload]))
+    imports = _settle_memory()
+    module = models.build(WORKLOADS[workload])
+    trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trainable, lr=LEARNING_RATE)
+
+    def backward() -> float:
+        loss = torch.nn.functional.cross_entropy(module(x), labels)
+        loss.backward()
+        return float(loss.detach())
+
+    def update() -> None:
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return _train(backward, update, imports, repeats, seconds)
+
+
+def long_sequence(
+    workload: str, folder: str, threads: int, repeats: int | None, seconds: float
+) -> Result:
+    """Forward and backward on target standard, in a session with the runtime's defaults."""
+    import onnxruntime
+    from safetensors.numpy import load_file
+
+    x, labels = _batch(dataclasses.replace(WORKLOADS[workload], input_shape=LONG_SEQUENCE))
+    parameters = load_file(Path(folder) / "checkpoint.safetensors")
+    feeds = {"x": x, "labels": labels, **parameters}
+    path = Path(folder) / "training_model.onnx"
+    session = onnxruntime.InferenceSession(path, _session_options(threads))
+
+    loaded = _settle_memory()
+    loss, *gradients = session.run(None, feeds)
+    # Taken in the first run: later ones add a planned block to what the arena already holds.
+    added = _memory("VmHWM") - loaded
+    summary = {
+        "losses": [float(loss)],
+        "gradient_norms": [sum(float(np.vdot(g, g)) for g in gradients) ** 0.5],
+        "activation_bytes": added - sum(gradient.nbytes for gradient in gradients),
+    }
+    del loss, gradients
+    timing = _repeat(lambda: _timed(lambda: session.run(None, feeds)), repeats, seconds)
+    return timing | summary | {"peak_bytes": _memory("VmHWM") - loaded}
+
+
+def profile(package: str, workload: str, folder: str, threads: int) -> Result:
+    """The nodes of one warm forward and backward pass, as onnxruntime's profiler saw them."""
+    api = importlib.import_module(f"{package}.api")
+    options = _session_options(threads)
+    options.enable_profiling = True
+    batch = _batch(WORKLOADS[workload])
+    state, module = _load_module(api, Path(folder), options)
+    for _ in range(WARM_UP_STEPS + 1):
+        module(*batch)
+        module.lazy_reset_grad()
+    del module, state  # A session writes its profile, into the working directory, as it ends.
+    gc.collect()
+
+    trace = max(Path().glob("onnxruntime_profile*.json"), key=lambda path: path.stat().st_size)
+    events = json.loads(trace.read_text())
+    last_run = max(event["ts"] for event in events if event["name"] == "model_run")
+    nodes = [
+        {
+            "name": event["name"].removesuffix("_kernel_time"),
+            "operator": event["args"]["op_name"],
+            "seconds": event["dur"] / 1e6,
+            "inputs": [
+                shape for entry in event["args"]["input_type_shape"] for shape in entry.values()
+            ],
+        }
+        for event in events
+        if event["name"].endswith("_kernel_time") and event["ts"] >= last_run
+    ]
+    return {"nodes": nodes}
+
+
+TASKS: list[Callable[..., Result]] = [
+    versions,
+    export,
+    write_decoder,
+    data_files,
+    generate,
+    step,
+    pytorch_step,
+    long_sequence,
+    profile,
+]
+
+if __name__ == "__main__":
+    task_name, task_arguments, result_file = sys.argv[1:]
+    task = next(task for task in TASKS if task.__name__ == task_name)
+    Path(result_file).write_text(json.dumps(task(**json.loads(task_arguments))))
