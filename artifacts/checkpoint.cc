@@ -6,6 +6,20 @@
 #include "ir/text.h"
 
 namespace onnxgrad {
+namespace {
+
+std::optional<std::string> CheckTensor(const Tensor& tensor, bool nominal, bool (*holds)(DType)) {
+  if (!holds(tensor.dtype)) return Text("is ", tensor.dtype, ", which the format cannot hold");
+  if (nominal) return std::nullopt;
+  if (std::ssize(tensor.dims) > kMaxRank) return Text("has more than ", kMaxRank, " dims");
+  const std::optional<uint64_t> size = ByteSize(tensor.dtype, tensor.dims);
+  if (!size) return Text("has the impossible dims ", tensor.dims);
+  if (tensor.data.size() == *size) return std::nullopt;
+  return Text("has ", Count(tensor.data.size(), "byte"), ", but ", TypeOf(tensor), " needs ",
+              *size);
+}
+
+}  // namespace
 
 std::optional<std::string> CheckTensors(const Checkpoint& checkpoint, bool (*holds)(DType)) {
   std::set<std::string> names;
@@ -15,14 +29,15 @@ std::optional<std::string> CheckTensors(const Checkpoint& checkpoint, bool (*hol
       return Text("tensor ", Quote(stored.name), " ", parts...);
     };
     if (!names.insert(stored.name).second) return fault("occurs twice");
-    if (!holds(tensor.dtype)) return fault("is ", tensor.dtype, ", which the format cannot hold");
-    if (checkpoint.nominal) continue;
-    if (std::ssize(tensor.dims) > kMaxRank) return fault("has more than ", kMaxRank, " dims");
-    const std::optional<uint64_t> size = ByteSize(tensor.dtype, tensor.dims);
-    if (!size) return fault("has the impossible dims ", tensor.dims);
-    if (tensor.data.size() != *size) {
-      return fault("has ", Count(tensor.data.size(), "byte"), ", but ", TypeOf(tensor), " needs ",
-                   *size);
+    if (const auto found = CheckTensor(tensor, checkpoint.nominal, holds)) return fault(*found);
+    if (stored.optimizer_state.size() > (checkpoint.nominal ? 0 : kMostOptimizerState)) {
+      return fault("has more optimizer state than the format holds");
+    }
+    for (const TensorPtr& state : stored.optimizer_state) {
+      if (state->dims != tensor.dims) return fault("has optimizer state of another shape");
+      if (const auto found = CheckTensor(*state, /*nominal=*/false, holds)) {
+        return fault("has optimizer state that ", *found);
+      }
     }
   }
   return std::nullopt;

@@ -11,19 +11,26 @@
 #include "absl/status/statusor.h"
 #include "ir/bytes.h"
 #include "ir/tensor.h"
+#include "onnxgrad/checkpoint.h"
 
 namespace onnxgrad {
 
 struct StoredTensor {
   std::string name;
   TensorPtr tensor;
-  bool trainable = true;  // The `ort` format alone records this.
+  bool trainable = true;
+  std::vector<TensorPtr> optimizer_state;
 };
 
 struct Checkpoint {
   std::vector<StoredTensor> tensors;
   bool nominal = false;  // Names and element types only. The `ort` format alone has this.
+  std::optional<OptimizerProgress> optimizer;
+  Properties properties;
 };
+
+// AdamW's two moments.
+inline constexpr size_t kMostOptimizerState = 2;
 
 // Says what keeps these tensors from being a checkpoint in a format that `holds` certain types.
 std::optional<std::string> CheckTensors(const Checkpoint& checkpoint, bool (*holds)(DType));
@@ -43,8 +50,11 @@ bool OrtCheckpointHolds(DType dtype);
 absl::StatusOr<OrtCheckpointFiles> WriteOrtCheckpoint(const Checkpoint& checkpoint,
                                                       uint64_t inline_limit = kOrtInlineLimit);
 
-// The trainable tensors come first. Optimizer state and properties are passed over.
+// The trainable tensors come first.
 absl::StatusOr<Checkpoint> ReadOrtCheckpoint(const Bytes& main, const std::optional<Bytes>& data);
+
+// Whether the file starts as one of this format does.
+bool IsSafetensors(const Bytes& file);
 
 // Tensors of wider types come first, which aligns each to its element size.
 absl::StatusOr<Pieces> WriteSafetensors(const Checkpoint& checkpoint);

@@ -1,6 +1,7 @@
 #include <sys/mman.h>
 
 #include <cstring>
+#include <map>
 #include <memory>
 #include <utility>
 
@@ -14,12 +15,16 @@ namespace onnxgrad {
 namespace {
 
 using flatbuffers::uoffset_t;
-using WireTensors = flatbuffers::Vector<flatbuffers::Offset<wire::Tensor>>;
+template <typename Table>
+using Tables = flatbuffers::Vector<flatbuffers::Offset<Table>>;
+using WireTensors = Tables<wire::Tensor>;
 
 constexpr int32_t kVersion = 2;
 constexpr uint64_t kAlignment = 8;  // Of the widest element type.
 constexpr uint64_t kSmallestExternal = 64;
 constexpr uint64_t kLargestFile = FLATBUFFERS_MAX_BUFFER_SIZE - 1;
+
+std::string MomentName(size_t index) { return Text("momentum", index); }
 
 std::string Encode(uint64_t number) {
   const auto encoded = static_cast<uoffset_t>(number);
@@ -41,7 +46,10 @@ class Writer {
     const auto frozen = AddTensors(/*trainable=*/false);
     const auto parameters = wire::CreateParameters(builder_, trainable, frozen, checkpoint_.nominal,
                                                    files_.data.has_value());
-    wire::FinishCheckpointBuffer(builder_, wire::CreateCheckpoint(builder_, kVersion, parameters));
+    const auto groups = AddOptimizerGroups();
+    const auto properties = AddProperties();
+    wire::FinishCheckpointBuffer(
+        builder_, wire::CreateCheckpoint(builder_, kVersion, parameters, groups, properties));
     AppendInlineData();
     return std::move(files_);
   }
@@ -53,6 +61,43 @@ class Writer {
       if (stored.trainable == trainable) tables.push_back(AddTensor(stored.name, *stored.tensor));
     }
     return builder_.CreateVector(tables);
+  }
+
+  flatbuffers::Offset<Tables<wire::OptimizerGroup>> AddOptimizerGroups() {
+    if (!checkpoint_.optimizer) return {};
+    std::vector<flatbuffers::Offset<wire::Moments>> moments;
+    for (const StoredTensor& stored : checkpoint_.tensors) {
+      std::vector<flatbuffers::Offset<wire::Tensor>> tables;
+      for (const TensorPtr& state : stored.optimizer_state) {
+        tables.push_back(AddTensor(MomentName(tables.size()), *state));
+      }
+      if (tables.empty()) continue;
+      const auto name = builder_.CreateString(stored.name);
+      moments.push_back(wire::CreateMoments(builder_, name, builder_.CreateVector(tables)));
+    }
+    const auto group =
+        wire::CreateOptimizerGroupDirect(builder_, "group0", checkpoint_.optimizer->step,
+                                         checkpoint_.optimizer->learning_rate, &moments);
+    return builder_.CreateVector(&group, 1);
+  }
+
+  flatbuffers::Offset<wire::Properties> AddProperties() {
+    if (checkpoint_.properties.empty()) return {};
+    std::vector<flatbuffers::Offset<wire::IntProperty>> ints;
+    std::vector<flatbuffers::Offset<wire::FloatProperty>> floats;
+    std::vector<flatbuffers::Offset<wire::StringProperty>> strings;
+    for (const auto& [key, value] : checkpoint_.properties) {
+      const auto name = builder_.CreateString(key);
+      if (const auto* integer = std::get_if<int64_t>(&value)) {
+        ints.push_back(wire::CreateIntProperty(builder_, name, *integer));
+      } else if (const auto* real = std::get_if<float>(&value)) {
+        floats.push_back(wire::CreateFloatProperty(builder_, name, *real));
+      } else {
+        const auto text = builder_.CreateString(std::get<std::string>(value));
+        strings.push_back(wire::CreateStringProperty(builder_, name, text));
+      }
+    }
+    return wire::CreatePropertiesDirect(builder_, &ints, &floats, &strings);
   }
 
   flatbuffers::Offset<wire::Tensor> AddTensor(const std::string& name, const Tensor& tensor) {
@@ -128,28 +173,78 @@ class Reader {
   Reader(const uint8_t* start, Bytes main, Bytes data)
       : start_(start), main_(std::move(main)), data_(std::move(data)) {}
 
-  absl::StatusOr<Checkpoint> Read(const wire::Parameters& parameters) {
+  absl::StatusOr<Checkpoint> Read(const wire::Checkpoint& root) {
+    const wire::Parameters& parameters = *root.parameters();
     Checkpoint checkpoint{.nominal = parameters.nominal()};
     for (const bool trainable : {true, false}) {
       const WireTensors* tables = trainable ? parameters.trainable() : parameters.frozen();
       if (tables == nullptr) return Damaged("a list of parameters is missing");
       for (const wire::Tensor* table : *tables) {
-        ASSIGN_OR_RETURN(std::string name, ReadName(*table));
+        ASSIGN_OR_RETURN(std::string name, ReadText(table->name()));
         ASSIGN_OR_RETURN(TensorPtr tensor, ReadTensor(*table, name, checkpoint.nominal));
         checkpoint.tensors.push_back({std::move(name), std::move(tensor), trainable});
       }
+    }
+    if (const auto* groups = root.optimizer_groups(); groups != nullptr && groups->size() > 0) {
+      if (groups->size() > 1) return Damaged("it holds the state of several optimizers");
+      RETURN_IF_ERROR(ReadOptimizer(*groups->Get(0), checkpoint));
+    }
+    if (const wire::Properties* properties = root.properties()) {
+      RETURN_IF_ERROR(ReadProperties(properties->ints(), checkpoint.properties));
+      RETURN_IF_ERROR(ReadProperties(properties->floats(), checkpoint.properties));
+      RETURN_IF_ERROR(ReadProperties(properties->strings(), checkpoint.properties));
     }
     if (const auto fault = CheckTensors(checkpoint, OrtCheckpointHolds)) return Damaged(*fault);
     return checkpoint;
   }
 
  private:
-  absl::StatusOr<std::string> ReadName(const wire::Tensor& table) {
-    if (table.name() == nullptr) return Damaged("a tensor has no name");
+  absl::Status ReadOptimizer(const wire::OptimizerGroup& group, Checkpoint& checkpoint) {
+    checkpoint.optimizer = {group.step(), group.learning_rate()};
+    if (group.moments() == nullptr) return absl::OkStatus();
+    std::map<std::string, std::vector<TensorPtr>*> states;
+    for (StoredTensor& stored : checkpoint.tensors) states[stored.name] = &stored.optimizer_state;
+    for (const wire::Moments* moments : *group.moments()) {
+      ASSIGN_OR_RETURN(const std::string parameter, ReadText(moments->parameter()));
+      if (!states.contains(parameter) || moments->tensors() == nullptr) {
+        return Damaged("the optimizer state of ", Quote(parameter), " belongs to no parameter");
+      }
+      std::map<std::string, TensorPtr> by_name;
+      for (const wire::Tensor* table : *moments->tensors()) {
+        ASSIGN_OR_RETURN(const std::string name, ReadText(table->name()));
+        ASSIGN_OR_RETURN(by_name[name], ReadTensor(*table, parameter, /*nominal=*/false));
+      }
+      std::vector<TensorPtr>& state = *states[parameter];
+      for (const auto& [name, tensor] : by_name) {
+        if (name != MomentName(state.size())) {
+          return Damaged(Quote(parameter), " has the unexpected optimizer state ", Quote(name));
+        }
+        state.push_back(tensor);
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  template <typename Table>
+  absl::Status ReadProperties(const Tables<Table>* tables, Properties& properties) {
+    if (tables == nullptr) return absl::OkStatus();
+    for (const Table* table : *tables) {
+      ASSIGN_OR_RETURN(const std::string name, ReadText(table->name()));
+      if constexpr (std::is_same_v<Table, wire::StringProperty>) {
+        ASSIGN_OR_RETURN(properties[name], ReadText(table->value()));
+      } else {
+        properties[name] = table->value();
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<std::string> ReadText(const flatbuffers::String* text) {
+    if (text == nullptr) return Damaged("an entry has no name or no value");
     // The verifier lets tables share strings, by which a small file could fill all memory.
-    name_bytes_ += table.name()->size();
+    name_bytes_ += text->size();
     if (name_bytes_ > main_.size()) return Damaged("the names of its tensors overlap");
-    return table.name()->str();
+    return text->str();
   }
 
   absl::StatusOr<TensorPtr> ReadTensor(const wire::Tensor& table, const std::string& name,
@@ -193,7 +288,10 @@ absl::StatusOr<OrtCheckpointFiles> WriteOrtCheckpoint(const Checkpoint& checkpoi
     return Refusal("cannot write ONNX Runtime's checkpoint: ", *fault, ".");
   }
   uint64_t total = 0;
-  for (const StoredTensor& stored : checkpoint.tensors) total += stored.tensor->data.size();
+  for (const StoredTensor& stored : checkpoint.tensors) {
+    total += stored.tensor->data.size();
+    for (const TensorPtr& state : stored.optimizer_state) total += state->data.size();
+  }
   OrtCheckpointFiles files =
       Writer(checkpoint, /*has_data_file=*/!checkpoint.nominal && total > inline_limit).Write();
   if (files.main.size() > kLargestFile) {
@@ -207,8 +305,9 @@ absl::StatusOr<Checkpoint> ReadOrtCheckpoint(const Bytes& main, const std::optio
   ASSIGN_OR_RETURN(const std::string identifier,
                    main.Sub(sizeof(uoffset_t), std::strlen(wire::CheckpointIdentifier())).Read());
   if (identifier != wire::CheckpointIdentifier() || main.size() > kLargestFile) {
-    return BadFile("the file is not a checkpoint of ONNX Runtime. Give the file 'checkpoint' of ",
-                   "the artifacts, or one that the training API saved.");
+    return BadFile(
+        "the file is not a checkpoint. Give the file 'checkpoint' or ",
+        "'checkpoint.safetensors' of the artifacts, or one that the training API saved.");
   }
   ASSIGN_OR_RETURN(const std::shared_ptr<const uint8_t> start, Addressable(main));
   flatbuffers::Verifier verifier(start.get(), main.size());
@@ -220,12 +319,12 @@ absl::StatusOr<Checkpoint> ReadOrtCheckpoint(const Bytes& main, const std::optio
   }
   const wire::Parameters* parameters = root.parameters();
   if (parameters == nullptr) return Damaged("it holds no parameters");
-  if (!parameters->has_data_file()) return Reader(start.get(), main, Bytes()).Read(*parameters);
+  if (!parameters->has_data_file()) return Reader(start.get(), main, Bytes()).Read(root);
   if (!data) {
     return BadFile("the checkpoint's weights lie in a second file, which is missing. Keep it ",
                    "beside the checkpoint, under the same name plus '.data'.");
   }
-  return Reader(start.get(), main, *data).Read(*parameters);
+  return Reader(start.get(), main, *data).Read(root);
 }
 
 }  // namespace onnxgrad

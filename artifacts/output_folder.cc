@@ -25,6 +25,10 @@ namespace fs = std::filesystem;
 
 using OnProgress = std::function<bool(const Progress&)>;
 
+// Within the staging folder.
+constexpr char kNew[] = "new";
+constexpr char kOld[] = "old";
+
 // The folder as the system will see it, also where the path has ".." after a part yet to be made.
 absl::StatusOr<fs::path> Resolve(const fs::path& folder) {
   std::error_code error;
@@ -121,6 +125,12 @@ class Transaction {
 
   absl::Status Commit(const std::vector<OutputFile>& files) {
     const std::string& manifest = files.back().name;
+    if (files.size() == 1) {
+      RETURN_IF_ERROR(Publish(manifest));
+      moves_.clear();  // The earlier file is gone, so there is no way back.
+      created_.clear();
+      return SyncFolder();
+    }
     RETURN_IF_ERROR(Retire(manifest));
     RETURN_IF_ERROR(SyncFolder());
     for (size_t i = 0; i + 1 < files.size(); ++i) {
@@ -136,9 +146,6 @@ class Transaction {
   }
 
  private:
-  static constexpr char kNew[] = "new";
-  static constexpr char kOld[] = "old";
-
   struct Move {
     fs::path from;
     fs::path to;
@@ -274,6 +281,10 @@ absl::Status WriteOutputFolder(const fs::path& folder, const std::vector<OutputF
   RETURN_IF_ERROR(transaction.Lock());
   RETURN_IF_ERROR(transaction.Stage(files));
   return transaction.Commit(files);
+}
+
+fs::path SetAside(const fs::path& file) {
+  return file.parent_path() / kStagingFolder / kOld / file.filename();
 }
 
 }  // namespace onnxgrad

@@ -29,11 +29,15 @@ absl::Status CheckOutputFolder(const std::filesystem::path& folder,
 
 // Creates the folder if need be. The last file is the manifest: the earlier manifest goes before
 // any file is replaced, and the new one comes after all are, so a folder with a manifest is whole.
+// A lone file is replaced in one step.
 // Waits for other writers of the folder. A failure, or a cancellation by `on_progress` (which may
 // be empty), leaves the folder as it was.
 absl::Status WriteOutputFolder(const std::filesystem::path& folder,
                                const std::vector<OutputFile>& files,
                                const std::function<bool(const Progress&)>& on_progress);
+
+// Where the earlier version of `file` lies while its set is being replaced.
+std::filesystem::path SetAside(const std::filesystem::path& file);
 
 }  // namespace onnxgrad
 

@@ -1,13 +1,21 @@
 // The format: the size of the header in eight bytes, the header in JSON, and the tensors' data
-// without gaps.
+// without gaps. What else a checkpoint holds is a JSON text under "onnxgrad" in the metadata:
+//   frozen      the names of the tensors that do not train
+//   optimizer   step, learning_rate, and state: for each parameter, the names of its state tensors
+//   properties  the user's values
+// A float is {"float": text}, since JSON has no numbers for NaN and infinity.
 
 #include <algorithm>
 #include <array>
 #include <cstring>
 #include <functional>
+#include <map>
 #include <nlohmann/json.hpp>
+#include <stdexcept>
 #include <utility>
 
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
 #include "artifacts/checkpoint.h"
 #include "ir/dtype.h"
 #include "ir/status.h"
@@ -18,6 +26,7 @@ namespace {
 using Json = nlohmann::json;
 
 constexpr char kMetadataKey[] = "__metadata__";
+constexpr char kExtrasKey[] = "onnxgrad";
 constexpr uint64_t kPrefix = sizeof(uint64_t);
 constexpr uint64_t kLargestHeader = 100'000'000;  // The `safetensors` package reads no more.
 
@@ -106,7 +115,96 @@ bool FillExactly(const std::vector<StoredTensor>& tensors, const Bytes& data) {
   return next == data.offset() + data.size();
 }
 
+Json FloatToJson(float number) { return {{"float", absl::StrFormat("%.9g", number)}}; }
+
+float FloatFromJson(const Json& json) {
+  float number = 0;
+  if (absl::SimpleAtof(json.at("float").get<std::string>(), &number)) return number;
+  throw std::invalid_argument("no number");
+}
+
+// The optimizer's state, under the names that the optimizer model gives it.
+std::vector<StoredTensor> NamedState(const StoredTensor& stored) {
+  const std::vector<TensorPtr>& state = stored.optimizer_state;
+  if (state.empty()) return {};
+  if (state.size() == 1) return {{stored.name + "_momentum", state[0]}};
+  return {{stored.name + "_exp_avg", state[0]}, {stored.name + "_exp_avg_sq", state[1]}};
+}
+
+// Null if the tensors say it all.
+Json Extras(const Checkpoint& checkpoint) {
+  Json extras;
+  for (const StoredTensor& stored : checkpoint.tensors) {
+    if (!stored.trainable) extras["frozen"].push_back(stored.name);
+    for (const StoredTensor& state : NamedState(stored)) {
+      extras["optimizer"]["state"][stored.name].push_back(state.name);
+    }
+  }
+  if (checkpoint.optimizer) {
+    extras["optimizer"]["step"] = checkpoint.optimizer->step;
+    extras["optimizer"]["learning_rate"] = FloatToJson(checkpoint.optimizer->learning_rate);
+  }
+  for (const auto& [name, value] : checkpoint.properties) {
+    const auto* real = std::get_if<float>(&value);
+    extras["properties"][name] =
+        real != nullptr ? FloatToJson(*real)
+                        : std::visit([](const auto& plain) { return Json(plain); }, value);
+  }
+  return extras;
+}
+
+// Throws where `extras` is not as `Extras` writes it. It copies no JSON value, as that recurses.
+void ApplyExtras(Json extras, Checkpoint& checkpoint) {
+  std::map<std::string, StoredTensor*> named;
+  for (StoredTensor& stored : checkpoint.tensors) named[stored.name] = &stored;
+  for (const Json& name : extras["frozen"]) named.at(name.get<std::string>())->trainable = false;
+  if (Json& optimizer = extras["optimizer"]; !optimizer.is_null()) {
+    checkpoint.optimizer = {optimizer.at("step").get<int64_t>(),
+                            FloatFromJson(optimizer.at("learning_rate"))};
+    for (const auto& entry : optimizer["state"].items()) {
+      for (const Json& name : entry.value()) {
+        StoredTensor& parameter = *named.at(entry.key());
+        parameter.optimizer_state.push_back(named.at(name.get<std::string>())->tensor);
+        named.erase(name.get<std::string>());
+      }
+    }
+    std::erase_if(checkpoint.tensors,
+                  [&](const StoredTensor& stored) { return !named.contains(stored.name); });
+  }
+  for (const auto& entry : extras["properties"].items()) {
+    const Json& json = entry.value();
+    auto& value = checkpoint.properties[entry.key()];
+    if (json.is_string()) {
+      value = json.get<std::string>();
+    } else if (json.is_number_integer()) {
+      value = json.get<int64_t>();
+    } else {
+      value = FloatFromJson(json);
+    }
+  }
+}
+
+absl::Status ReadExtras(const Json& entries, Checkpoint& checkpoint) {
+  if (!entries.contains(kMetadataKey) || !entries[kMetadataKey].contains(kExtrasKey)) {
+    return absl::OkStatus();
+  }
+  try {
+    ApplyExtras(Json::parse(entries[kMetadataKey][kExtrasKey].get<std::string>()), checkpoint);
+  } catch (const std::exception&) {
+    return Damaged("its metadata '", kExtrasKey, "' is invalid, or names a missing tensor");
+  }
+  if (const auto fault = CheckTensors(checkpoint, Holds)) return Damaged(*fault);
+  return absl::OkStatus();
+}
+
 }  // namespace
+
+bool IsSafetensors(const Bytes& file) {
+  const std::string head = file.Sub(0, kPrefix + 1).Read().value_or("");
+  uint64_t header_size = 0;
+  std::memcpy(&header_size, head.data(), std::min<size_t>(head.size(), kPrefix));
+  return head.size() > kPrefix && head.back() == '{' && header_size <= kLargestHeader;
+}
 
 absl::StatusOr<Pieces> WriteSafetensors(const Checkpoint& checkpoint) {
   if (checkpoint.nominal) {
@@ -116,6 +214,9 @@ absl::StatusOr<Pieces> WriteSafetensors(const Checkpoint& checkpoint) {
     return Refusal("cannot write the safetensors checkpoint: ", *fault, ".");
   }
   std::vector<StoredTensor> tensors = checkpoint.tensors;
+  for (const StoredTensor& stored : checkpoint.tensors) {
+    std::ranges::move(NamedState(stored), std::back_inserter(tensors));
+  }
   std::ranges::stable_sort(tensors, std::greater<>(), [](const StoredTensor& stored) {
     return BitWidth(stored.tensor->dtype);
   });
@@ -128,11 +229,19 @@ absl::StatusOr<Pieces> WriteSafetensors(const Checkpoint& checkpoint) {
                      ": names must be UTF-8, and '", kMetadataKey,
                      "' is reserved. Rename it in the model.");
     }
+    if (entries.contains(stored.name)) {
+      return Refusal(Quote(stored.name), " names both a parameter and another's optimizer state. ",
+                     "Rename it in the model.");
+    }
     const Tensor& tensor = *stored.tensor;
     entries[stored.name] = {{"dtype", NameOf(tensor.dtype)},
                             {"shape", tensor.dims},
                             {"data_offsets", {data.size(), data.size() + tensor.data.size()}}};
     data.Append(tensor.data);
+  }
+  if (const Json extras = Extras(checkpoint); !extras.is_null()) {
+    entries[kMetadataKey][kExtrasKey] =
+        extras.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
   }
   std::string header = entries.dump();
   header.append((kPrefix - header.size() % kPrefix) % kPrefix, ' ');
@@ -150,13 +259,13 @@ absl::StatusOr<Pieces> WriteSafetensors(const Checkpoint& checkpoint) {
 }
 
 absl::StatusOr<Checkpoint> ReadSafetensors(const Bytes& file) {
-  ASSIGN_OR_RETURN(const std::string head, file.Sub(0, kPrefix + 1).Read());
-  uint64_t header_size = 0;
-  std::memcpy(&header_size, head.data(), std::min<size_t>(head.size(), kPrefix));
-  if (head.size() <= kPrefix || head.back() != '{' || header_size > kLargestHeader) {
+  ASSIGN_OR_RETURN(const std::string head, file.Sub(0, kPrefix).Read());
+  if (!IsSafetensors(file)) {
     return BadFile("the file is not in the safetensors format. Give the file ",
                    "'checkpoint.safetensors' of the artifacts, or one saved from it.");
   }
+  uint64_t header_size = 0;
+  std::memcpy(&header_size, head.data(), kPrefix);
   if (header_size > file.size() - kPrefix) return Damaged("it is truncated within its header");
   ASSIGN_OR_RETURN(const std::string header, file.Sub(kPrefix, header_size).Read());
   const Json entries = Json::parse(header, /*cb=*/nullptr, /*allow_exceptions=*/false);
@@ -174,6 +283,7 @@ absl::StatusOr<Checkpoint> ReadSafetensors(const Bytes& file) {
   });
   if (const auto fault = CheckTensors(checkpoint, Holds)) return Damaged(*fault);
   if (!FillExactly(checkpoint.tensors, data)) return Damaged("its tensors overlap or leave gaps");
+  RETURN_IF_ERROR(ReadExtras(entries, checkpoint));
   return checkpoint;
 }
 

@@ -92,4 +92,5 @@ PYBIND11_MODULE(_core, module) {
   onnxgrad::python::BindTypes(module);
   onnxgrad::python::BindBuilder(module);
   onnxgrad::python::BindGeneration(module);
+  onnxgrad::python::BindCheckpoint(module);
 }

@@ -211,3 +211,44 @@ def generate_from_file(model: Path, options: Options, rules: _Rules, /) -> Repor
 def generate_from_bytes(model: bytes, options: Options, rules: _Rules, /) -> Report: ...
 def infer_shapes(model: bytes, options: ShapeOptions, /) -> bytes: ...
 def version() -> str: ...
+
+# Checkpoints: see include/onnxgrad/checkpoint.h.
+class CheckpointFormat:
+    ort: CheckpointFormat
+    safetensors: CheckpointFormat
+
+class TensorData:
+    """Borrows a contiguous buffer, and is one: `bytes(data)`, `numpy.frombuffer(data, ...)`."""
+
+    def __init__(self, dtype: DType | int, dims: Sequence[int], buffer: object, /) -> None: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+    dtype: DType
+    dims: list[int]
+
+class CheckpointParameter:
+    def __init__(
+        self, name: str, data: TensorData, trainable: bool, optimizer_state: list[TensorData] = ...
+    ) -> None: ...
+    name: str
+    data: TensorData
+    trainable: bool
+    optimizer_state: list[TensorData]
+
+class OptimizerProgress:
+    def __init__(self, step: int, learning_rate: float, /) -> None: ...
+    step: int
+    learning_rate: float
+
+class CheckpointState:
+    """Reading a list or dict gives a copy, so assign it whole."""
+
+    format: CheckpointFormat
+    nominal: bool
+    parameters: list[CheckpointParameter]
+    optimizer: OptimizerProgress | None
+    properties: dict[str, int | float | str]
+
+def load_checkpoint(path: Path, /) -> CheckpointState: ...
+def save_checkpoint(
+    state: CheckpointState, path: Path, inline_limit: int | None = None
+) -> None: ...

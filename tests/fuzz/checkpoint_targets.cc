@@ -14,7 +14,7 @@ using Content = std::map<std::string, std::tuple<DType, Ints, std::string, bool>
 
 absl::StatusOr<Content> ContentOf(const Checkpoint& checkpoint) {
   Content content;
-  for (const auto& [name, tensor, trainable] : checkpoint.tensors) {
+  for (const auto& [name, tensor, trainable, optimizer_state] : checkpoint.tensors) {
     ASSIGN_OR_RETURN(const std::string data, tensor->data.Read());
     content[name] = {tensor->dtype, tensor->dims, data, trainable};
   }

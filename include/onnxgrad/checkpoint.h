@@ -1,0 +1,75 @@
+// Reads and writes the checkpoints of both targets. docs/training.md describes what they hold.
+// Error codes are those of GenerateArtifacts.
+
+#ifndef ONNXGRAD_CHECKPOINT_H_
+#define ONNXGRAD_CHECKPOINT_H_
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "onnxgrad/artifacts.h"
+#include "onnxgrad/types.h"
+
+namespace onnxgrad {
+
+enum class CheckpointFormat : uint8_t { kOrt, kSafetensors };
+
+// A tensor in memory: dense, row-major and little-endian.
+struct TensorData {
+  DType dtype = DType::kUndefined;
+  Ints dims;
+  std::string_view bytes;
+  std::shared_ptr<const void> owner;  // Keeps `bytes` alive. Null if the caller does that.
+};
+
+struct CheckpointParameter {
+  std::string name;
+  TensorData data;  // Of a nominal checkpoint: the element type alone.
+  bool trainable = true;
+  std::vector<TensorData> optimizer_state;  // AdamW's two moments, or SGD's momentum.
+};
+
+struct OptimizerProgress {
+  int64_t step = 0;  // The number of steps taken.
+  float learning_rate = 0;
+};
+
+using Properties = std::map<std::string, std::variant<int64_t, float, std::string>>;
+
+struct CheckpointState {
+  CheckpointFormat format = CheckpointFormat::kOrt;
+  bool nominal = false;  // Only format kOrt has this form.
+  std::vector<CheckpointParameter> parameters;
+  std::optional<OptimizerProgress> optimizer;  // Without it, no `optimizer_state` is saved.
+  Properties properties;
+};
+
+struct CheckpointOptions {
+  // Format kOrt: above this many bytes in all, tensors go into the file "<path>.data". The default
+  // is ONNX Runtime's.
+  std::optional<uint64_t> inline_limit;
+
+  // Returning false cancels, and leaves the earlier checkpoint as it was.
+  std::function<bool(const Progress&)> on_progress;
+};
+
+// Tells the format from the content.
+absl::StatusOr<CheckpointState> LoadCheckpoint(const std::filesystem::path& path,
+                                               const CheckpointOptions& options = {});
+
+// Atomic: whatever stops it, LoadCheckpoint finds the earlier checkpoint or the new one, whole.
+absl::Status SaveCheckpoint(const CheckpointState& state, const std::filesystem::path& path,
+                            const CheckpointOptions& options = {});
+
+}  // namespace onnxgrad
+
+#endif  // ONNXGRAD_CHECKPOINT_H_
