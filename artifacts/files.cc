@@ -83,8 +83,8 @@ absl::StatusOr<std::vector<OutputFile>> MakeFiles(ArtifactModels& models,
   for (const OutputFile& file : files) report.files.push_back({file.name, file.content.size()});
 
   OutputFile& manifest = files.emplace_back(OutputFile{options.prefix + "manifest.json", {}});
-  manifest.content.Append(
-      FormatManifest(report, options, optimizer, described, checkpoints.front().name));
+  manifest.content.Append(FormatManifest(report, options, optimizer, described,
+                                         models.forward_outputs, checkpoints.front().name));
   report.files.push_back({manifest.name, manifest.content.size()});
   return files;
 }

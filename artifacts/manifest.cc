@@ -75,7 +75,7 @@ Json OptimizerJson(const OptimizerSettings& settings) {
 
 std::string FormatManifest(const Report& report, const Options& options,
                            const OptimizerSettings& optimizer,
-                           const std::vector<ManifestModel>& models,
+                           const std::vector<ManifestModel>& models, const Ports& forward_outputs,
                            const std::string& checkpoint_file) {
   Json json = {{"format_version", kManifestFormatVersion},
                {"generator", "onnxgrad " + Version()},
@@ -84,6 +84,7 @@ std::string FormatManifest(const Report& report, const Options& options,
                {"loss", LossJson(report, options)},
                {"optimizer", OptimizerJson(optimizer)},
                {"checkpoint", checkpoint_file}};
+  json["forward_outputs"] = PortsJson(forward_outputs);
   json["parameters"] = {{"trainable", EntriesJson(report.trainable)},
                         {"frozen", EntriesJson(report.frozen)},
                         {"statistics", EntriesJson(report.statistics)},

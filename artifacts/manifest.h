@@ -23,7 +23,7 @@ struct ManifestModel {
 // `report.files` lists every file but the manifest.
 std::string FormatManifest(const Report& report, const Options& options,
                            const OptimizerSettings& optimizer,
-                           const std::vector<ManifestModel>& models,
+                           const std::vector<ManifestModel>& models, const Ports& forward_outputs,
                            const std::string& checkpoint_file);
 
 }  // namespace onnxgrad

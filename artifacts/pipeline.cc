@@ -61,6 +61,7 @@ class Pipeline {
 
     RETURN_IF_ERROR(Enter("lowering"));
     ASSIGN_OR_RETURN(ArtifactModels models, LayOut(graphs));
+    models.forward_outputs = model_.outputs;
     for (Model* model : models.all()) RETURN_IF_ERROR(Finish(*model));
     RETURN_IF_ERROR(Validate(models, graphs.parameters));
 

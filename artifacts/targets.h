@@ -25,6 +25,7 @@ struct ArtifactModels {
   Model training;
   Model evaluation;
   std::optional<Model> optimizer;
+  Ports forward_outputs;  // Of the user's model. The eval model keeps them under their names.
 
   std::vector<Model*> all();
 };
