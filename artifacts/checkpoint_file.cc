@@ -35,8 +35,12 @@ absl::StatusOr<TensorData> IntoMemory(const Tensor& tensor, const CheckpointOpti
 }
 
 TensorPtr ViewOf(const TensorData& data) {
+  constexpr uint64_t kBlock = uint64_t{256} << 10U;
+  const auto block = [bytes = data.bytes](uint64_t index) {
+    return std::string(bytes.substr(index * kBlock, kBlock));
+  };
   return std::make_shared<const Tensor>(
-      Tensor{data.dtype, data.dims, Bytes(std::string(data.bytes))});
+      Tensor{data.dtype, data.dims, Bytes::Generated(data.bytes.size(), kBlock, block)});
 }
 
 absl::Status Load(const fs::path& path, const CheckpointOptions& options, CheckpointState& state) {
