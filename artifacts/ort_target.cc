@@ -10,7 +10,6 @@
 namespace onnxgrad {
 namespace {
 
-constexpr char kBufferSuffix[] = "_grad.accumulation.buffer";
 constexpr char kAccumulatedSuffix[] = "_grad.accumulation.out";
 
 absl::Status CheckRuntimeLimits(const TrainingGraphs& graphs) {
@@ -33,7 +32,7 @@ absl::Status CheckRuntimeLimits(const TrainingGraphs& graphs) {
   }
   for (const Ports* ports : {&graphs.training.inputs, &graphs.training.outputs}) {
     for (const Port& port : *ports) {
-      if (port.name.ends_with("_grad") || port.name.ends_with(kBufferSuffix) ||
+      if (port.name.ends_with("_grad") || port.name.ends_with(kOrtBufferSuffix) ||
           port.name.ends_with(kAccumulatedSuffix)) {
         faults.Add(Refusal(
             "ONNX Runtime's training API takes the input or output ", Quote(port.name),
@@ -96,10 +95,10 @@ absl::StatusOr<ArtifactModels> LayOutForOrt(Arena& arena, const TrainingGraphs& 
     const Value done =
         Builder(&arena).CustomOp(kMicrosoftDomain, "InPlaceAccumulatorV2",
                                  {buffer, graphs.gradients[i], reset}, {}, {flag})[0];
-    training.inputs.push_back(MakePort(name + kBufferSuffix, buffer, "gradient_buffer", name));
+    training.inputs.push_back(MakePort(name + kOrtBufferSuffix, buffer, "gradient_buffer", name));
     training.outputs.push_back(MakePort(name + kAccumulatedSuffix, done, "accumulated_flag", name));
   }
-  training.inputs.push_back(MakePort("lazy_reset_grad", reset, "reset_flag"));
+  training.inputs.push_back(MakePort(kOrtResetFlag, reset, "reset_flag"));
   if (optimizer.type != OptimizerType::kNone) models.optimizer = OptimizerModel(arena, optimizer);
   return models;
 }

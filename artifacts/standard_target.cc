@@ -12,7 +12,10 @@ Port PortLike(Value like, const std::string& suffix, Value value, const char* ro
   return {like.def()->name + suffix, value, like.type(), role, like.def()->name};
 }
 
-Model OptimizerModel(Arena& arena, const Values& trainable, const OptimizerSettings& settings) {
+}  // namespace
+
+Model StandardOptimizerModel(Arena& arena, const Values& trainable,
+                             const OptimizerSettings& settings) {
   Model model{.name = "optimizer"};
   const auto add_input = [&](const std::string& name, const Type& type, const std::string& role,
                              const std::string& subject) {
@@ -46,8 +49,6 @@ Model OptimizerModel(Arena& arena, const Values& trainable, const OptimizerSetti
   return model;
 }
 
-}  // namespace
-
 ArtifactModels LayOutForStandard(Arena& arena, const TrainingGraphs& graphs,
                                  const OptimizerSettings& optimizer) {
   const Parameters& parameters = graphs.parameters;
@@ -70,7 +71,7 @@ ArtifactModels LayOutForStandard(Arena& arena, const TrainingGraphs& graphs,
                                "next_statistic"));
   }
   if (optimizer.type != OptimizerType::kNone)
-    models.optimizer = OptimizerModel(arena, parameters.trainable, optimizer);
+    models.optimizer = StandardOptimizerModel(arena, parameters.trainable, optimizer);
   return models;
 }
 

@@ -12,6 +12,10 @@
 
 namespace onnxgrad {
 
+// The names by which ONNX Runtime's training API recognises these inputs.
+inline constexpr char kOrtBufferSuffix[] = "_grad.accumulation.buffer";
+inline constexpr char kOrtResetFlag[] = "lazy_reset_grad";
+
 // What both layouts are made from.
 struct TrainingGraphs {
   Model training;    // The data inputs; the loss and the additional outputs.
@@ -34,6 +38,10 @@ absl::StatusOr<ArtifactModels> LayOutForOrt(Arena& arena, const TrainingGraphs& 
                                             const OptimizerSettings& optimizer);
 ArtifactModels LayOutForStandard(Arena& arena, const TrainingGraphs& graphs,
                                  const OptimizerSettings& optimizer);
+
+// The optimizer model of that layout alone.
+Model StandardOptimizerModel(Arena& arena, const Values& trainable,
+                             const OptimizerSettings& settings);
 
 inline std::vector<Model*> ArtifactModels::all() {
   std::vector<Model*> models = {&training, &evaluation};

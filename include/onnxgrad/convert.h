@@ -1,0 +1,37 @@
+// Turns the models of target `ort` into those of target `standard`, which inference runtimes load.
+// Error codes are those of GenerateArtifacts.
+
+#ifndef ONNXGRAD_CONVERT_H_
+#define ONNXGRAD_CONVERT_H_
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "onnxgrad/types.h"
+
+namespace onnxgrad {
+
+struct ConvertedModel {
+  std::string model;  // A serialized ModelProto.
+
+  // Large weights are not copied: the model refers to them where they lie, as external data in
+  // this folder. Empty if it has none.
+  std::filesystem::path data_directory;
+};
+
+// `path` is a training, eval or optimizer model; it needs no manifest. Returns nothing if it is
+// standard already. An optimizer model of target `ort` fits any network, so it needs the names and
+// types of the `trainable` parameters.
+//
+// The inputs keep their order, and the checkpoint's frozen parameters stay among them.
+absl::StatusOr<std::optional<ConvertedModel>> ConvertToStandard(
+    const std::filesystem::path& path,
+    const std::vector<std::pair<std::string, Type>>& trainable = {});
+
+}  // namespace onnxgrad
+
+#endif  // ONNXGRAD_CONVERT_H_
