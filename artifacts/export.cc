@@ -1,0 +1,177 @@
+// The eval model, cut off at the wanted outputs, with the checkpoint's tensors as its weights.
+
+#include "onnxgrad/export.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "absl/container/flat_hash_set.h"
+#include "artifacts/artifact_set.h"
+#include "artifacts/checkpoint_file.h"
+#include "artifacts/output_folder.h"
+#include "artifacts/targets.h"
+#include "ir/dim.h"
+#include "ir/rewrite.h"
+#include "ir/schema.h"
+#include "passes/import.h"
+#include "passes/lower.h"
+#include "passes/simplify.h"
+
+namespace onnxgrad {
+namespace {
+
+namespace fs = std::filesystem;
+
+class Exporter {
+ public:
+  Exporter(ArtifactSet set, const ExportOptions& options)
+      : set_(std::move(set)), options_(options) {}
+
+  absl::StatusOr<ExportReport> Run(const fs::path& output) {
+    ASSIGN_OR_RETURN(file_, ModelFile::Open(set_.eval_model));
+    ASSIGN_OR_RETURN(eval_, ImportModel(arena_, file_, {}));
+    if (std::ranges::count(eval_.inputs, kOrtResetFlag, &Port::name) > 0) {
+      return Refusal(file_->label(), " is a training model. Give the eval model, or the folder.");
+    }
+    ASSIGN_OR_RETURN(const Checkpoint checkpoint, Weights());
+    Model model{.name = "inference"};
+    ASSIGN_OR_RETURN(model.outputs, Outputs());
+    ASSIGN_OR_RETURN(Values roots, WithWeights(model.roots(), checkpoint));
+    const int opset = std::max(eval_.opset, kOldestOutputOpset);
+    roots = Lower(arena_, roots, {.opset = opset});
+    RETURN_IF_ERROR(arena_.faults().status());
+    model.SetRoots(Simplify(arena_, roots, eval_.constants));
+    model.inputs = Inputs(model.roots());
+
+    for (const Port& port : model.inputs) report_.inputs.push_back({port.name, port.type});
+    for (const Port& port : model.outputs) report_.outputs.push_back({port.name, port.type});
+    RETURN_IF_ERROR(Write(model, opset, output));
+    return report_;
+  }
+
+ private:
+  absl::StatusOr<Checkpoint> Weights() {
+    if (options_.state != nullptr) return ViewOf(*options_.state);
+    report_.checkpoint = options_.checkpoint.empty() ? set_.checkpoint : options_.checkpoint;
+    if (report_.checkpoint.empty()) return BadOption("name the weights with --checkpoint.");
+    ASSIGN_OR_RETURN(CheckpointFile file, OpenCheckpoint(report_.checkpoint));
+    set_.files.push_back(report_.checkpoint);
+    set_.files.emplace_back(report_.checkpoint.string() + ".data");
+    return std::move(file.content);
+  }
+
+  absl::StatusOr<Ports> Outputs() const {
+    std::vector<ArtifactSet::Output> wanted;
+    for (const std::string& name : options_.outputs) wanted.push_back({name});
+    if (wanted.empty()) wanted = set_.forward_outputs;
+    if (wanted.empty()) {
+      return BadOption("without a manifest, the original outputs are not known. Name them with ",
+                       "--output-name.");
+    }
+    Ports outputs;
+    for (const auto& [name, dim_names] : wanted) {
+      const auto found = eval_.values.find(name);
+      if (found == eval_.values.end() || !found->second) {
+        return UnknownName(file_->label(), " has no tensor ", Quote(name), ".",
+                           DidYouMean(name, eval_.names()));
+      }
+      if (std::ranges::count(outputs, name, &Port::name) > 0) continue;
+      std::optional<Shape>& shape =
+          outputs.emplace_back(MakePort(name, found->second, "output")).type.shape;
+      for (size_t axis = 0; shape && axis < std::min(shape->size(), dim_names.size()); ++axis) {
+        if (!dim_names[axis].empty()) (*shape)[axis] = Dim::Symbol(dim_names[axis]);
+      }
+    }
+    return outputs;
+  }
+
+  absl::StatusOr<Values> WithWeights(const Values& roots, const Checkpoint& checkpoint) {
+    if (checkpoint.nominal) {
+      return Refusal("the checkpoint is nominal, so it holds no weights. Give a full one.");
+    }
+    const auto misfit = [this](const auto&... parts) {
+      return Refusal("the checkpoint does not fit ", file_->label(), ": ", parts...,
+                     ". Give one that was trained with these artifacts.");
+    };
+    if (const auto fault = CheckTensors(checkpoint, IsNumeric)) return misfit(*fault);
+    absl::flat_hash_map<std::string, Value> unfilled;
+    for (const Port& port : eval_.inputs) unfilled[port.name] = port.value;
+    Rewriter rewriter(arena_);
+    for (const StoredTensor& stored : checkpoint.tensors) {
+      const auto input = unfilled.extract(stored.name);
+      if (input.empty() && !stored.trainable) continue;
+      if (input.empty()) return misfit("that has no parameter ", Quote(stored.name));
+      const Type type = TypeOf(*stored.tensor);
+      if (type.dtype != input.mapped().dtype() ||
+          ShapesDiffer(type.shape, input.mapped().type().shape)) {
+        return misfit("it has ", type, " for ", Describe(input.mapped()));
+      }
+      rewriter.Substitute(input.mapped(), arena_.NewWeight(stored.tensor, stored.name));
+    }
+    for (const std::string& name : set_.stored) {
+      if (unfilled.contains(name)) return misfit("it lacks ", Quote(name));
+    }
+    return rewriter.Run(roots);
+  }
+
+  Ports Inputs(const Values& roots) const {
+    absl::flat_hash_set<const ValueDef*> needed;
+    for (const Value root : roots) needed.insert(root.def());
+    for (const Node* node : TopologicalOrder(roots, nullptr)) {
+      for (const Value input : Dependencies(*node)) needed.insert(input.def());
+    }
+    Ports inputs = eval_.inputs;
+    std::erase_if(inputs, [&](const Port& port) {
+      const bool is_original = std::ranges::count(set_.forward_inputs, port.name) > 0;
+      return !needed.contains(port.value.def()) && !(is_original && options_.outputs.empty());
+    });
+    return inputs;
+  }
+
+  absl::Status Write(const Model& model, int opset, const fs::path& output) {
+    constexpr uint64_t kSmall = 1024;
+    constexpr uint64_t kMostInOneFile = uint64_t{1800} << 20U;
+    uint64_t total = 0;
+    for (const Value weight : Initializers(model)) total += weight.def()->tensor->data.size();
+    const bool is_split = options_.external_data || total > kMostInOneFile;
+    const std::string name = output.filename();
+    SharedWeights weights(name + ".data", is_split ? kSmall : std::numeric_limits<uint64_t>::max());
+    SaveOptions save_options{.opset = opset};
+    for (const auto& entry : file_->proto().metadata_props()) {
+      save_options.metadata.emplace(entry.key(), entry.value());
+    }
+    ASSIGN_OR_RETURN(SavedModel saved, SaveModel(model, save_options, weights));
+
+    std::vector<OutputFile> files;
+    if (weights.content().size() > 0) files.push_back({weights.file_name(), weights.content()});
+    files.push_back({name, std::move(saved.content)});
+    for (const OutputFile& file : files) report_.files.push_back({file.name, file.content.size()});
+    std::ranges::copy(file_->paths(), std::back_inserter(set_.files));
+    RETURN_IF_ERROR(CheckOutputFolder(output.parent_path(), files, set_.files));
+    return WriteOutputFolder(output.parent_path(), files, options_.on_progress);
+  }
+
+  ArtifactSet set_;
+  const ExportOptions& options_;
+  Arena arena_;
+  ModelFile::Ptr file_;
+  ImportedModel eval_;
+  ExportReport report_;
+};
+
+}  // namespace
+
+absl::StatusOr<ExportReport> ExportModel(const fs::path& artifacts, const fs::path& output,
+                                         const ExportOptions& options) {
+  ExportReport report;
+  RETURN_IF_ERROR(Guarded([&]() -> absl::Status {
+    if (!output.has_filename())
+      return BadOption(Quote(output), " is a folder. Give a file's path.");
+    ASSIGN_OR_RETURN(ArtifactSet set, FindArtifacts(artifacts, options.prefix));
+    ASSIGN_OR_RETURN(report, Exporter(std::move(set), options).Run(output));
+    return absl::OkStatus();
+  }));
+  return report;
+}
+
+}  // namespace onnxgrad

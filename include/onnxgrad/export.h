@@ -1,0 +1,51 @@
+// Writes a model for inference from artifacts and trained weights. docs/training.md explains it.
+// Error codes are those of GenerateArtifacts.
+
+#ifndef ONNXGRAD_EXPORT_H_
+#define ONNXGRAD_EXPORT_H_
+
+#include <filesystem>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "onnxgrad/artifacts.h"
+#include "onnxgrad/checkpoint.h"
+
+namespace onnxgrad {
+
+struct ExportOptions {
+  // The weights: those of `state` if it is given, else those of this file, of either format. The
+  // default is the checkpoint among the artifacts.
+  std::filesystem::path checkpoint;
+  const CheckpointState* state = nullptr;
+
+  // Tensors of the eval model; inputs that they do not need are dropped. By default the model has
+  // the original's inputs and outputs, which takes a manifest.
+  std::vector<std::string> outputs;
+
+  std::string prefix;          // Of the artifacts' files.
+  bool keep_adapters = false;  // Leaves LoRA adapters as nodes, rather than merging them.
+  bool external_data =
+      false;  // Puts weights into "<output>.data" even if one file could hold them.
+
+  // Returning false cancels, and leaves earlier files as they were.
+  std::function<bool(const Progress&)> on_progress;
+};
+
+struct ExportReport {
+  std::filesystem::path checkpoint;  // The file that the weights came from, if any.
+  std::vector<Report::Entry> inputs;
+  std::vector<Report::Entry> outputs;
+  std::vector<Report::File> files;
+};
+
+// `artifacts` is a folder of either target, or an eval model. Weights pass through in chunks.
+absl::StatusOr<ExportReport> ExportModel(const std::filesystem::path& artifacts,
+                                         const std::filesystem::path& output,
+                                         const ExportOptions& options = {});
+
+}  // namespace onnxgrad
+
+#endif  // ONNXGRAD_EXPORT_H_
