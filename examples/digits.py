@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import onnx.parser
 from sklearn.datasets import load_digits
-from standard_trainer import StandardTrainer
 
 from onnxgrad import artifacts
+from onnxgrad.api import CheckpointState, Module, Optimizer
 
 EPOCHS = 15
 BATCH_SIZE = 32
@@ -49,12 +49,21 @@ def main() -> None:
             target="standard",
         )
         print(report)
-        trainer = StandardTrainer(Path(directory), learning_rate=0.005)
+        folder = Path(directory)
+        state = CheckpointState.load_checkpoint(folder / "checkpoint.safetensors")
+        module = Module(folder / "training_model.onnx", state, folder / "eval_model.onnx")
+        optimizer = Optimizer(folder / "optimizer_model.onnx", module)
+        optimizer.set_learning_rate(0.005)
 
     for epoch in range(1, EPOCHS + 1):
-        batches = np.array_split(rng.permutation(train), len(train) // BATCH_SIZE)
-        losses = [trainer.step({"pixels": pixels[b], "labels": labels[b]}) for b in batches]
-        logits = trainer.evaluate({"pixels": pixels[test], "labels": labels[test]})["logits"]
+        module.train()
+        losses = []
+        for batch in np.array_split(rng.permutation(train), len(train) // BATCH_SIZE):
+            loss, _ = module(pixels[batch], labels[batch])
+            optimizer.step()
+            module.lazy_reset_grad()
+            losses.append(loss)
+        _, logits = module.eval()(pixels[test], labels[test])
         accuracy = np.mean(logits.argmax(axis=1) == labels[test])
         print(f"epoch {epoch:2}  loss {np.mean(losses):.4f}  held-out accuracy {accuracy:.1%}")
 

@@ -20,9 +20,9 @@ import peft
 import torch
 import transformers
 from numpy.typing import NDArray
-from standard_trainer import StandardTrainer
 
 from onnxgrad import artifacts
+from onnxgrad.api import CheckpointState, Module, Optimizer
 
 HERE = Path(__file__).parent
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")
@@ -109,12 +109,21 @@ def train_pytorch(model: Logits, batches: Batches) -> list[float]:
     return losses
 
 
-def train_standard(directory: Path, batches: Batches) -> list[float]:
-    trainer = StandardTrainer(directory, LEARNING_RATE)
-    return [trainer.step({"input_ids": tokens, "labels": tokens}) for tokens in batches]
+def train(checkpoint: Path, batches: Batches) -> list[float]:
+    """On stock onnxruntime, which takes the artifacts of either target."""
+    state = CheckpointState.load_checkpoint(checkpoint)
+    module = Module(checkpoint.with_name("training_model.onnx"), state)
+    optimizer = Optimizer(checkpoint.with_name("optimizer_model.onnx"), module)
+    optimizer.set_learning_rate(LEARNING_RATE)
+    losses = []
+    for tokens in batches:
+        losses.append(float(module(tokens, tokens)))  # The loss shifts the labels itself.
+        optimizer.step()
+        module.lazy_reset_grad()
+    return losses
 
 
-def train_ort(directory: Path, batches: Batches, python: str) -> list[float]:
+def train_on_training_runtime(directory: Path, batches: Batches, python: str) -> list[float]:
     """The training runtime cannot share a process with stock onnxruntime, so it gets its own."""
     np.save(directory / "batches.npy", batches)
     script = HERE / "lora_ort_loop.py"
@@ -142,7 +151,7 @@ def main() -> None:
     parser.add_argument(
         "--ort-python",
         default=os.environ.get("ONNXGRAD_ORT_PYTHON"),
-        help="an interpreter that has onnxruntime-training; without one, target ort is skipped",
+        help="an interpreter that has onnxruntime-training, to run target ort on that too",
     )
     flags = parser.parse_args()
 
@@ -151,11 +160,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as directory:
         path = Path(directory, "model.onnx")
         export(model, batches[0], path)
-        runs = {"standard": train_standard(generate(path, "standard"), batches)}
+        runs = {"standard": train(generate(path, "standard") / "checkpoint.safetensors", batches)}
+        ort = generate(path, "ort")
+        runs["ort"] = train(ort / "checkpoint", batches)
         if flags.ort_python:
-            runs["ort"] = train_ort(generate(path, "ort"), batches, flags.ort_python)
-        else:
-            print("ort: skipped, for want of --ort-python")
+            runs["ort_native"] = train_on_training_runtime(ort, batches, flags.ort_python)
     if not compare(train_pytorch(model, batches), runs):
         sys.exit("a target's loss does not fall, or strays from PyTorch's")
 

@@ -93,4 +93,5 @@ PYBIND11_MODULE(_core, module) {
   onnxgrad::python::BindBuilder(module);
   onnxgrad::python::BindGeneration(module);
   onnxgrad::python::BindCheckpoint(module);
+  onnxgrad::python::BindTrainedModels(module);
 }

@@ -3,6 +3,7 @@
 from onnxgrad import _core, artifacts, errors, ops
 from onnxgrad._core import Backward, Builder, Dim, DType, Report, Type, Value
 from onnxgrad.errors import Error
+from onnxgrad.export import export_model
 from onnxgrad.gradients import gradient, remove_gradient, scoped_gradients
 from onnxgrad.shapes import infer_shapes
 
@@ -19,6 +20,7 @@ __all__ = [
     "Value",
     "artifacts",
     "errors",
+    "export_model",
     "gradient",
     "infer_shapes",
     "ops",

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 import onnxgrad
-from onnxgrad import _shapes_command
+from onnxgrad import _export_command, _shapes_command
 from onnxgrad.errors import Error, OptionError
 
 
@@ -18,6 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"onnxgrad {onnxgrad.__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     _shapes_command.declare(commands.add_parser("shapes", help="infer every value's shape"))
+    _export_command.declare(commands.add_parser("export", help="write the trained model"))
     parsed = parser.parse_args(arguments)
 
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Ends quietly under `| head`.

@@ -252,3 +252,19 @@ def load_checkpoint(path: Path, /) -> CheckpointState: ...
 def save_checkpoint(
     state: CheckpointState, path: Path, inline_limit: int | None = None
 ) -> None: ...
+
+# See include/onnxgrad/convert.h and export.h.
+class ExportOptions: ...
+
+class ExportReport:
+    checkpoint: Path
+    inputs: list[Report.Entry]
+    outputs: list[Report.Entry]
+    files: list[Report.File]
+
+def convert_to_standard(
+    path: Path, trainable: Sequence[tuple[str, Type]], /
+) -> tuple[bytes, Path | None] | None: ...
+def export_model(
+    artifacts: Path, output: Path, options: ExportOptions, state: CheckpointState | None, /
+) -> ExportReport: ...

@@ -17,6 +17,10 @@ class UnknownNameError(Error, LookupError):
     """A name or pattern matches nothing."""
 
 
+class UnknownKeyError(UnknownNameError, KeyError):
+    """A checkpoint has no parameter or property of that name."""
+
+
 class InvalidFileError(Error, ValueError):
     """A file is no ONNX model, or is damaged."""
 

@@ -32,7 +32,9 @@ def test_digits_are_learned():
 def test_lora_follows_pytorch():
     output = output_of(sys.executable, EXAMPLES / "lora.py")
     results = re.findall(r"^(\w+): loss (\S+) -> (\S+), at most (\S+) from", output, re.MULTILINE)
-    targets = ["standard", "ort"] if os.environ.get("ONNXGRAD_ORT_PYTHON") else ["standard"]
+    targets = ["standard", "ort"] + (
+        ["ort_native"] if os.environ.get("ONNXGRAD_ORT_PYTHON") else []
+    )
     assert [target for target, *_ in results] == targets
     for _, first, last, difference in results:
         assert float(last) < 0.9 * float(first)

@@ -1,0 +1,58 @@
+// Binds onnxgrad/convert.h and onnxgrad/export.h.
+
+#include <pybind11/stl/filesystem.h>
+
+#include "bindings.h"
+#include "interruptible.h"
+#include "onnxgrad/convert.h"
+#include "onnxgrad/export.h"
+
+namespace onnxgrad::python {
+namespace {
+
+namespace fs = std::filesystem;
+
+py::object Convert(const fs::path& path,
+                   const std::vector<std::pair<std::string, Type>>& trainable) {
+  absl::StatusOr<std::optional<ConvertedModel>> converted;
+  RunInterruptibly([&](const OnProgress&) {
+    converted = ConvertToStandard(path, trainable);
+    return converted.status();
+  });
+  if (!converted->has_value()) return py::none();
+  const auto& [model, folder] = **converted;
+  return py::make_tuple(py::bytes(model), folder.empty() ? std::nullopt : std::optional(folder));
+}
+
+ExportReport Export(const fs::path& artifacts, const fs::path& output, ExportOptions options,
+                    const CheckpointState* state) {
+  absl::StatusOr<ExportReport> report;
+  options.state = state;
+  RunInterruptibly([&](const OnProgress& on_progress) {
+    options.on_progress = on_progress;
+    report = ExportModel(artifacts, output, options);
+    return report.status();
+  });
+  return *std::move(report);
+}
+
+}  // namespace
+
+void BindTrainedModels(py::module_& module) {
+  py::class_<ExportOptions>(module, "ExportOptions")
+      .def(py::init<>())
+      .def_readwrite("checkpoint", &ExportOptions::checkpoint)
+      .def_readwrite("output_names", &ExportOptions::outputs)
+      .def_readwrite("prefix", &ExportOptions::prefix)
+      .def_readwrite("keep_adapters", &ExportOptions::keep_adapters)
+      .def_readwrite("external_data", &ExportOptions::external_data);
+  py::class_<ExportReport>(module, "ExportReport")
+      .def_readonly("checkpoint", &ExportReport::checkpoint)
+      .def_readonly("inputs", &ExportReport::inputs)
+      .def_readonly("outputs", &ExportReport::outputs)
+      .def_readonly("files", &ExportReport::files);
+  module.def("convert_to_standard", &Convert);
+  module.def("export_model", &Export);
+}
+
+}  // namespace onnxgrad::python

@@ -1,0 +1,167 @@
+"""Sessions of stock onnxruntime for the models of either target, and their bindings."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from onnxruntime import InferenceSession, OrtValue, SessionOptions
+
+from onnxgrad import _core
+from onnxgrad.api._buffer import CPU, Buffer, Device
+from onnxgrad.errors import Error, ModelError, OptionError, OptionTypeError
+
+Provider = str | tuple[str, Mapping[str, Any]]
+
+_CPU_PROVIDER = "CPUExecutionProvider"
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+_DATA_FOLDER_SINCE = (1, 21)
+_ORT_VALUES = (OrtValue, onnxruntime.capi.onnxruntime_pybind11_state.OrtValue)
+
+
+def providers_for(device: Device) -> list[Provider]:
+    if device == CPU:
+        return [_CPU_PROVIDER]
+    return [("CUDAExecutionProvider", {"device_id": device.number}), _CPU_PROVIDER]
+
+
+def check_providers(providers: Sequence[Provider]) -> None:
+    """onnxruntime itself would fall back to the CPU, with no more than a warning."""
+    available = onnxruntime.get_available_providers()
+    for provider in providers:
+        name = provider if isinstance(provider, str) else provider[0]
+        if name not in available:
+            raise OptionError(
+                f"this onnxruntime has no {name}, only {', '.join(available)}. Install a build "
+                "that has it, or choose another device or provider."
+            )
+
+
+def open_session(
+    model: Path | bytes,
+    options: SessionOptions,
+    providers: Sequence[Provider],
+    trainable: Sequence[tuple[str, _core.Type]] = (),
+) -> InferenceSession:
+    """Converts a file of target `ort` on the way; its optimizer model needs `trainable`."""
+    label = repr(str(model)) if isinstance(model, Path) else "a generated model"
+    if isinstance(model, Path) and (converted := _core.convert_to_standard(model, trainable)):
+        model, data_folder = converted
+        if data_folder is not None:
+            _set_data_folder(options, data_folder)
+    # The sessions take turns. By default, one's threads would spin while the next needs the cores.
+    if _config_entry(options, "session.force_spinning_stop") is None:
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+    try:
+        return InferenceSession(model, options, providers=providers)
+    except Exception as error:  # onnxruntime's exceptions have no common base.
+        raise ModelError(
+            f"onnxruntime cannot load {label}: {error}\nRegister custom operators in "
+            "`session_options`. If the operator is one of onnxruntime-training's, generate the "
+            "artifacts again with onnxgrad."
+        ) from error
+
+
+def _config_entry(options: SessionOptions, key: str) -> str | None:
+    with contextlib.suppress(RuntimeError):
+        return str(options.get_session_config_entry(key))
+    return None
+
+
+def _set_data_folder(options: SessionOptions, folder: Path) -> None:
+    if tuple(map(int, onnxruntime.__version__.split(".")[:2])) < _DATA_FOLDER_SINCE:
+        raise Error(
+            "artifacts of target ort that hold large weights need onnxruntime 1.21 or later. "
+            "Upgrade it, or generate them with target='standard'."
+        )
+    if _config_entry(options, _DATA_FOLDER) != str(folder):
+        options.add_session_config_entry(_DATA_FOLDER, str(folder))
+
+
+class BoundModel:
+    """A session whose state goes in and comes out through buffers. The rest is the user's."""
+
+    def __init__(
+        self, session: InferenceSession, reads: Mapping[str, Buffer], writes: Mapping[str, Buffer]
+    ) -> None:
+        self._session, self._reads, self._writes = session, reads, writes
+        self._inputs = [value for value in session.get_inputs() if value.name not in reads]
+        outputs = [value for value in session.get_outputs() if value.name not in writes]
+        self.input_names: list[str] = [value.name for value in self._inputs]
+        self.output_names: list[str] = [value.name for value in outputs]
+        self._is_bindable = all(
+            value.type.startswith("tensor(") and value.type != "tensor(string)"
+            for value in (*self._inputs, *outputs)
+        )
+        # For other providers, binding copies a tensor to where they want it, and that goes stale.
+        self._stays_bound = session.get_providers() == [_CPU_PROVIDER]
+        self._binding = session.io_binding()
+        self._bind_reads()
+        for name in self.output_names:
+            self._binding.bind_output(name)
+        for name, buffer in writes.items():
+            self._binding.bind_ortvalue_output(name, buffer.value)
+
+    def run(self, inputs: Sequence[Any] = ()) -> list[Any]:
+        """The user's outputs: OrtValues if all inputs are, and else arrays."""
+        if len(inputs) != len(self._inputs):
+            raise OptionTypeError(
+                f"the model takes {len(self._inputs)} inputs but got {len(inputs)}. Pass "
+                f"{self.input_names} in this order; if that lists weights, the checkpoint belongs "
+                "to other artifacts."
+            )
+        try:
+            return self._run_bound(inputs) if self._is_bindable else self._run_unbound(inputs)
+        except Exception as error:  # onnxruntime's exceptions have no common base.
+            described = "".join(
+                f"\n  {value.name}: {value.type}{value.shape}, given {_describe(given)}"
+                for value, given in zip(self._inputs, inputs)
+            )
+            raise Error(f"{error}\nThe inputs:{described}" if inputs else str(error)) from error
+
+    def _bind_reads(self) -> None:
+        for name, buffer in self._reads.items():
+            self._binding.bind_ortvalue_input(name, buffer.value)
+
+    def _run_bound(self, inputs: Sequence[Any]) -> list[Any]:
+        binding = self._binding
+        if not self._stays_bound:
+            self._bind_reads()
+        arrays = []  # The binding only borrows them.
+        for name, given in zip(self.input_names, inputs):
+            if isinstance(given, _ORT_VALUES):
+                wrapped = given if isinstance(given, OrtValue) else OrtValue(given)
+                binding.bind_ortvalue_input(name, wrapped)
+            else:
+                arrays.append(np.asarray(given, order="C"))
+                binding.bind_cpu_input(name, arrays[-1])
+        # Without this, the run would write into the results of the last, which the user may hold.
+        for name in self.output_names:
+            binding.bind_output(name)
+        self._session.run_with_iobinding(binding)
+        if not self.output_names:
+            return []
+        values = binding.get_outputs_as_ortvaluevector()
+        outputs = [values[index] for index in range(len(self.output_names))]
+        if inputs and not arrays:
+            return [OrtValue(value) for value in outputs]
+        return [value.numpy() for value in outputs]
+
+    def _run_unbound(self, inputs: Sequence[Any]) -> list[Any]:
+        """For strings and sequences, which onnxruntime cannot bind."""
+        feeds = {name: buffer.value for name, buffer in self._reads.items()}
+        feeds.update(zip(self.input_names, inputs))
+        results = self._session.run([*self.output_names, *self._writes], feeds)
+        for buffer, array in zip(self._writes.values(), results[len(self.output_names) :]):
+            buffer.write(array)
+        return list(results[: len(self.output_names)])
+
+
+def _describe(given: Any) -> str:
+    if isinstance(given, _ORT_VALUES) and given.is_tensor():
+        return f"{given.data_type()}{given.shape()}"
+    if hasattr(given, "dtype") and hasattr(given, "shape"):
+        return f"{given.dtype}{list(given.shape)}"
+    return f"a {type(given).__name__}"

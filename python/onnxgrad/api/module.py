@@ -1,0 +1,265 @@
+"""Runs the training and eval models on a CheckpointState."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnxruntime import InferenceSession, OrtValue, SessionOptions
+
+from onnxgrad import _core
+from onnxgrad._arguments import StrPath, as_list, as_path, assign, wrong_type
+from onnxgrad.api._accumulator import Accumulator
+from onnxgrad.api._buffer import Array, Buffer, Device, element_type
+from onnxgrad.api._session import (
+    BoundModel,
+    Provider,
+    check_providers,
+    open_session,
+    providers_for,
+)
+from onnxgrad.api.checkpoint_state import CheckpointState, Parameter
+from onnxgrad.errors import ModelError, OptionError
+
+
+class Module:
+    """Calling it runs a train step, or after `eval()` an eval step.
+
+    Args:
+        train_model_uri: The training model, of either target.
+        state: Its parameters, which the Module and the Optimizer update in place.
+        eval_model_uri: Needed for `eval()` and for exporting.
+        device: Where the state lives and the optimizer runs: "cpu", "cuda" or "cuda:N".
+        session_options: For all sessions, the Optimizer's too.
+        providers: Execution providers for the training and eval models, as InferenceSession takes
+            them. The default is the one of `device`.
+    """
+
+    def __init__(
+        self,
+        train_model_uri: StrPath,
+        state: CheckpointState,
+        eval_model_uri: StrPath | None = None,
+        device: str = "cpu",
+        session_options: SessionOptions | None = None,
+        *,
+        providers: Sequence[Provider] | None = None,
+    ) -> None:
+        if not isinstance(state, CheckpointState):
+            raise wrong_type("state", "a CheckpointState", state)
+        self.training = True
+        self._state = state
+        self._device = Device.parse(device)
+        self._options = SessionOptions() if session_options is None else session_options
+        providers = as_list("providers", providers) or providers_for(self._device)
+        check_providers([*providers, *providers_for(self._device)])
+
+        path = as_path("train_model_uri", train_model_uri)
+        self._session = open_session(path, self._options, providers)
+        self._parameters = self._find_parameters(self._session)
+        outputs = {value.name for value in self._session.get_outputs()}
+        self._trainable = [p for p in self._parameters if f"{p.name}_grad" in outputs]
+        self._check_trainable(outputs)
+        state._settle_on(self._device)
+        self._weights = self._allocate_weights()
+        self._gradients = self._allocate_gradients()
+        # A statistic gets a second buffer, as the step may still read the first while writing it.
+        self._next_statistics = {
+            f"{name}_next": Buffer(weight.shape, weight.dtype, self._device)
+            for name, weight in self._weights.items()
+            if f"{name}_next" in outputs
+        }
+        self._first_step = self._bind_train_step(self._gradients)
+        self._overwrites_gradients = True
+        self._is_loaded = False
+
+        self._eval_path = self._eval_step = None
+        if eval_model_uri is not None:
+            self._eval_path = as_path("eval_model_uri", eval_model_uri).absolute()
+            session = open_session(self._eval_path, self._options, providers)
+            weights = {p.name: _allocated(p._data) for p in self._find_parameters(session)}
+            self._eval_step = BoundModel(session, weights, {})
+
+    def __call__(self, *user_inputs: Any) -> Any:
+        """Takes arrays or OrtValues in the order of `input_names()`.
+
+        Returns one output as it is and several as a tuple: OrtValues if all inputs are.
+        """
+        self._require_loaded()
+        outputs = self._train(user_inputs) if self.training else self._current().run(user_inputs)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def train(self, mode: bool = True) -> "Module":
+        self.training = mode
+        return self
+
+    def eval(self) -> "Module":
+        return self.train(False)
+
+    def lazy_reset_grad(self) -> None:
+        """Makes the next train step overwrite the gradients, rather than add to them."""
+        self._overwrites_gradients = True
+
+    def input_names(self) -> list[str]:
+        return list(self._current().input_names)
+
+    def output_names(self) -> list[str]:
+        return list(self._current().output_names)
+
+    def get_parameters_size(self, trainable_only: bool = True) -> int:
+        """The number of elements."""
+        return sum(self._weights[p.name].size for p in self._chosen(trainable_only))
+
+    def get_contiguous_parameters(self, trainable_only: bool = False) -> OrtValue:
+        """A flat copy of the parameters, in the order of the training model's inputs."""
+        dtype = self._common_type(trainable_only)
+        parts = [parameter._loaded().view().ravel() for parameter in self._chosen(trainable_only)]
+        flat = np.concatenate(parts) if parts else np.zeros(0, dtype)
+        # It owns its memory, which the arrays from its `numpy()` then keep alive.
+        value = OrtValue.ortvalue_from_shape_and_type(flat.shape, dtype, *self._device)
+        value.update_inplace(flat)
+        return value
+
+    def copy_buffer_to_parameters(
+        self, buffer: OrtValue | Array, trainable_only: bool = True
+    ) -> None:
+        """The reverse of `get_contiguous_parameters`, whose default differs."""
+        if trainable_only:
+            self._require_loaded()
+        flat = np.asarray(buffer.numpy() if hasattr(buffer, "numpy") else buffer).ravel()
+        size, dtype = self.get_parameters_size(trainable_only), self._common_type(trainable_only)
+        if flat.size != size or flat.dtype != dtype:
+            raise OptionError(
+                f"with trainable_only={trainable_only}, the buffer must be {dtype}[{size}], but it "
+                f"is {flat.dtype}[{flat.size}]. Use the trainable_only that it was made with."
+            )
+        start = 0
+        for parameter in self._chosen(trainable_only):
+            weight = self._weights[parameter.name]
+            parameter.data = flat[start : start + weight.size].reshape(weight.shape)
+            start += weight.size
+
+    def export_model_for_inferencing(
+        self, inference_model_uri: StrPath, graph_output_names: Iterable[str]
+    ) -> None:
+        """Writes the part of the eval model that computes these tensors, with today's weights."""
+        if self._eval_path is None:
+            raise OptionError("exporting needs the eval model. Pass eval_model_uri to the Module.")
+        self._require_loaded()
+        names = as_list("graph_output_names", graph_output_names)
+        if not names:
+            raise OptionError("graph_output_names is empty. Name the outputs to export.")
+        options = _core.ExportOptions()
+        assign(options, output_names=names)
+        path = as_path("inference_model_uri", inference_model_uri)
+        _core.export_model(self._eval_path, path, options, self._state._as_stored())
+
+    def _train(self, inputs: Sequence[Any]) -> list[Any]:
+        if self._overwrites_gradients or not self._gradients:
+            outputs = self._first_step.run(inputs)
+            self._overwrites_gradients = False
+        else:
+            step, accumulator = self._accumulation
+            outputs = step.run(inputs)
+            accumulator.add()
+        for name, updated in self._next_statistics.items():
+            self._weights[name.removesuffix("_next")].write(updated.view())
+        return outputs
+
+    @functools.cached_property
+    def _accumulation(self) -> tuple[BoundModel, Accumulator]:
+        """Only those who accumulate pay for a second set of gradients."""
+        accumulator = Accumulator(self._gradients, self._device, self._options.intra_op_num_threads)
+        return self._bind_train_step(accumulator.addends), accumulator
+
+    def _bind_train_step(self, gradients: dict[str, Buffer]) -> BoundModel:
+        return BoundModel(self._session, self._weights, gradients | self._next_statistics)
+
+    def _current(self) -> BoundModel:
+        if self.training:
+            return self._first_step
+        if self._eval_step is None:
+            raise OptionError("eval mode needs the eval model. Pass eval_model_uri to the Module.")
+        return self._eval_step
+
+    def _require_loaded(self) -> None:
+        if not self._is_loaded:
+            for parameter in self._parameters:
+                parameter._loaded()
+            self._is_loaded = True
+
+    def _chosen(self, trainable_only: bool) -> list[Parameter]:
+        return self._trainable if trainable_only else self._parameters
+
+    def _common_type(self, trainable_only: bool) -> np.dtype[Any]:
+        examples = {parameter._dtype: parameter.name for parameter in self._chosen(trainable_only)}
+        if len(examples) > 1:
+            listed = ", ".join(f"{name!r} is {dtype}" for dtype, name in examples.items())
+            raise ModelError(
+                f"one buffer cannot hold parameters of several types: {listed}. Use "
+                "trainable_only=True, or `state.parameters`."
+            )
+        return next(iter(examples), np.dtype(np.float32))
+
+    def _find_parameters(self, session: InferenceSession) -> list[Parameter]:
+        """The inputs that the checkpoint supplies, in order."""
+        parameters = []
+        for value in session.get_inputs():
+            if value.name not in self._state.parameters:
+                continue
+            parameter = self._state.parameters[value.name]
+            shape = value.shape if parameter._data is None else list(parameter._data.shape)
+            element = onnx.TensorProto.DataType.Name(element_type(parameter._dtype)).lower()
+            if value.type != f"tensor({element})" or not _fits(shape, value.shape):
+                raise _misfit(
+                    f"it has {value.name!r} as {element}{shape}, not {value.type}{value.shape}"
+                )
+            parameters.append(parameter)
+        return parameters
+
+    def _check_trainable(self, outputs: set[str]) -> None:
+        used = {parameter.name for parameter in self._parameters}
+        for name, parameter in self._state.parameters:
+            if parameter.requires_grad and name not in used:
+                raise _misfit(f"the training model has no parameter {name!r}")
+        if not any(name.endswith("_grad") for name in outputs):
+            raise ModelError("train_model_uri computes no gradient. Give the training model.")
+
+    def _allocate_weights(self) -> dict[str, Buffer]:
+        shapes = {value.name: value.shape for value in self._session.get_inputs()}
+        for parameter in self._parameters:
+            if parameter._data is None:
+                parameter._data = Buffer(shapes[parameter.name], parameter._dtype, self._device)
+        return {parameter.name: _allocated(parameter._data) for parameter in self._parameters}
+
+    def _allocate_gradients(self) -> dict[str, Buffer]:
+        # The model has the last word: a checkpoint from elsewhere does not say what is frozen.
+        for parameter in self._parameters:
+            parameter._requires_grad = False
+        for parameter in self._trainable:
+            parameter._requires_grad = True
+            if parameter._grad is None:
+                weight = self._weights[parameter.name]
+                parameter._grad = Buffer(weight.shape, weight.dtype, self._device)
+        return {f"{p.name}_grad": _allocated(p._grad) for p in self._trainable}
+
+
+def _fits(shape: Sequence[Any], declared: Sequence[Any]) -> bool:
+    """A declared dim may be symbolic, but a parameter's own may not."""
+    return len(shape) == len(declared) and all(
+        isinstance(size, int) and (size == dim or not isinstance(dim, int))
+        for size, dim in zip(shape, declared)
+    )
+
+
+def _allocated(buffer: Buffer | None) -> Buffer:
+    if buffer is None:
+        raise ModelError("the eval model has a parameter that the training model lacks.")
+    return buffer
+
+
+def _misfit(cause: str) -> ModelError:
+    return ModelError(
+        f"the checkpoint does not fit the model: {cause}. Load one of these artifacts."
+    )

@@ -1,0 +1,49 @@
+"""Writes a model for inference from artifacts and trained weights."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from onnxgrad import _core
+from onnxgrad._arguments import StrPath, as_list, as_path, assign
+from onnxgrad._core import ExportReport
+
+if TYPE_CHECKING:
+    from onnxgrad.api import CheckpointState
+
+
+def export_model(
+    artifact_directory: StrPath,
+    output: StrPath,
+    checkpoint: "StrPath | CheckpointState | None" = None,
+    *,
+    output_names: Iterable[str] | None = None,
+    prefix: str = "",
+    keep_adapters: bool = False,
+    external_data: bool = False,
+) -> ExportReport:
+    """Writes a model with the original's inputs and outputs, and the weights of `checkpoint`.
+
+    Args:
+        artifact_directory: Artifacts of either target, or their eval model.
+        output: The model to write. Above 1800 MiB, its weights go into `<output>.data`.
+        checkpoint: A file or a state. The default is the checkpoint among the artifacts.
+        output_names: Other tensors to output; inputs that they do not need are dropped. Artifacts
+            without a manifest need this.
+        prefix: That of the artifacts' files.
+        keep_adapters: Leaves LoRA adapters as nodes, rather than merging them into float weights.
+        external_data: Writes `<output>.data` whatever the size.
+    """
+    options, state = _core.ExportOptions(), None
+    if checkpoint is not None and hasattr(checkpoint, "_as_stored"):
+        state = checkpoint._as_stored()
+    elif checkpoint is not None:
+        assign(options, checkpoint=as_path("checkpoint", checkpoint, "a path or a CheckpointState"))
+    assign(
+        options,
+        output_names=as_list("output_names", output_names),
+        prefix=prefix,
+        keep_adapters=keep_adapters,
+        external_data=external_data,
+    )
+    source = as_path("artifact_directory", artifact_directory)
+    return _core.export_model(source, as_path("output", output), options, state)
