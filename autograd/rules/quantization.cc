@@ -4,6 +4,7 @@
 
 #include "autograd/rules.h"
 #include "autograd/rules/products.h"
+#include "blocks/expansions/packed_matrix.h"
 #include "blocks/indexing.h"
 #include "ir/dim.h"
 #include "ir/dtype.h"
@@ -70,12 +71,23 @@ Value Centered(const Backward& n, size_t index, int64_t axis) {
   return x - (zero.rank() == 1 && x.rank() > 1 ? AlongAxis(zero, axis, x.rank()) : zero);
 }
 
+// The matrix is unpacked again here, so the forward pass may keep the kernel, which never holds it.
+Grads MatMulNBitsRule(Backward& n) {
+  if (n.needs(2) || n.needs(3))
+    return {n.builder().Fail("its scales and zero points cannot be trained. Freeze them.")};
+  Grads gradients(6);
+  gradients[0] = MatMul(n.dy(), UnpackedMatrix(n));
+  if (n.x(5)) gradients[5] = SumLike(n.dy(), n.x(5));
+  return gradients;
+}
+
 }  // namespace
 
 void AddQuantizationRules(Rules& rules) {
   using B = Backward&;
   rules.Add("QuantizeLinear", QuantizeRule).Only({0, 1}).Quantizes();
   rules.Add("DequantizeLinear", DequantizeRule).Only({0, 1});
+  rules.Add(kMicrosoftDomain, "MatMulNBits", MatMulNBitsRule).Only({0, 2, 3, 5});
   // Its range is made to fit, so nothing saturates. The scale counts as a constant.
   rules.Add("DynamicQuantizeLinear", [](B n) { return Grads{n.dy() / n.y(1)}; })
       .AnyRank()

@@ -2,6 +2,7 @@
 // through.
 
 #include "blocks/expansions/expansions.h"
+#include "blocks/expansions/packed_matrix.h"
 #include "ir/graph.h"
 
 namespace onnxgrad {
@@ -33,6 +34,12 @@ Values ExpandDynamicQuantizeMatMul(const NodeView& n) {
   return {ScaledProduct(a[0], n.x(1), a[2], n.x(3), a[1] * n.x(2), n.x(4))};
 }
 
+Values ExpandMatMulNBits(const NodeView& n) {
+  const Value matrix = UnpackedMatrix(n);
+  const Value y = MatMul(n.x(), Transpose(matrix, {1, 0}));
+  return {n.x(5) ? y + n.x(5) : y};
+}
+
 Values AsStandard(const NodeView& n) {
   return {Op(n.op_type(), {n.x(0), n.x(1), n.x(2)}, n.attributes())};
 }
@@ -46,6 +53,7 @@ void AddQuantizedExpansions(Expansions& table) {
   };
   table[{kMicrosoftDomain, "QuantizeLinear"}] = AsStandard;
   table[{kMicrosoftDomain, "DequantizeLinear"}] = AsStandard;
+  table[{kMicrosoftDomain, "MatMulNBits"}] = ExpandMatMulNBits;
   table[{kMicrosoftDomain, "DynamicQuantizeMatMul"}] = ExpandDynamicQuantizeMatMul;
   table[{kMicrosoftDomain, "MatMulIntegerToFloat"}] = [](const NodeView& n) {
     return Values{ScaledProduct(n.x(0), n.x(1), n.x(4), n.x(5), n.x(2) * n.x(3), n.x(6))};

@@ -1,0 +1,94 @@
+#include "blocks/expansions/packed_matrix.h"
+
+#include "blocks/expansions/node_check.h"
+#include "ir/dim.h"
+#include "ir/text.h"
+
+namespace onnxgrad {
+namespace {
+
+// The fields of `bits` bits in each row of bytes, lowest first, as [rows, fields] float32.
+Value Unpack(Value bytes, int64_t rows, int64_t row_bytes, int64_t bits) {
+  // Unlike a Cast, this is no constant to onnxruntime, which would keep the floats from loading on.
+  Value rest = Op("DequantizeLinear", {bytes, bytes.builder().Scalar(1, DType::kFloat32)});
+  if (bits == 8) return Reshape(rest, {rows, row_bytes});
+  rest = Reshape(rest, {rows, 1, row_bytes});
+  const double base = 1 << bits;
+  Values fields;
+  for (int64_t left = 8 / bits; left > 1; --left) {
+    const Value higher = Op("Floor", {rest * (1 / base)});
+    fields.push_back(rest - higher * base);
+    rest = higher;
+  }
+  fields.push_back(rest);
+  return Reshape(Transpose(Concat(fields, 1), {0, 2, 1}), {rows, row_bytes * 8 / bits});
+}
+
+Value FirstColumns(Value matrix, int64_t count) {
+  return matrix.dim(1).Is(count) ? matrix : Slice(matrix, 1, 0, count);
+}
+
+}  // namespace
+
+Value UnpackedMatrix(const NodeView& n) {
+  const int64_t rows = n.Int("N");
+  const int64_t columns = n.Int("K");
+  const int64_t bits = n.Int("bits", 4);
+  const int64_t block_size = n.Int("block_size");
+  NodeCheck check(n);
+  check
+      .Inputs(3, {{"A", {}},
+                  {"B", {1, 2, 3}},
+                  {"scales", {1, 2}},
+                  {"zero_points", {1, 2}},
+                  {"g_idx", {1}},
+                  {"bias", {1}}})
+      .OnlyAttributes({"K", "N", "bits", "block_size", "accuracy_level", "weight_prepacked"})
+      .Unset({"weight_prepacked"})
+      .Positive("K")
+      .Positive("N")
+      .Positive("block_size")
+      .That(bits == 2 || bits == 4 || bits == 8, "its attribute 'bits' must be 2, 4 or 8")
+      .That(block_size % 8 == 0, "its block_size must be a multiple of 8");
+  if (check.failed()) return check.Refusal()[0];
+
+  const int64_t blocks = (columns + block_size - 1) / block_size;
+  const int64_t row_bytes = blocks * block_size * bits / 8;
+  const Value zero_points = n.x(3);
+  const bool packs_zeros = zero_points && !IsFloat(zero_points.dtype());
+  const int64_t zeros_per_row = packs_zeros ? (blocks * bits + 7) / 8 : blocks;
+  for (const auto& [input, per_row] : {std::pair(n.x(1), row_bytes), std::pair(n.x(2), blocks),
+                                       std::pair(zero_points, zeros_per_row)}) {
+    check.That(!input || !Differ(Product(input.shape()), rows * per_row),
+               Text("its attributes need ", rows * per_row, " elements in an input that is ",
+                    input ? ToString(input.type()) : ""));
+  }
+  check.That(n.x(1).dtype() == DType::kUint8, "its input B must be uint8");
+  if (check.failed()) return check.Refusal()[0];
+
+  const auto by_block = [&](Value x) {
+    return Reshape(Cast(x, DType::kFloat32), {rows, blocks, 1});
+  };
+  Value scales = by_block(n.x(2));
+  Value zeros = n.builder().Scalar(1 << (bits - 1), DType::kFloat32);
+  if (zero_points) {
+    zeros =
+        by_block(packs_zeros ? FirstColumns(Unpack(zero_points, rows, zeros_per_row, bits), blocks)
+                             : zero_points);
+  }
+  Value levels = Unpack(n.x(1), rows, row_bytes, bits);
+  if (n.x(4)) {
+    // Each column names its block, so it is as if it were one of its own.
+    const Value block_of_column = Slice(n.x(4), 0, 0, columns);
+    levels = Reshape(FirstColumns(levels, columns), {rows, columns, 1});
+    scales = Gather(scales, block_of_column, 1);
+    if (zero_points) zeros = Gather(zeros, block_of_column, 1);
+  } else {
+    levels = Reshape(levels, {rows, blocks, block_size});
+  }
+  const Value matrix =
+      Reshape((levels - zeros) * scales, {rows, n.x(4) ? columns : blocks * block_size});
+  return Cast(FirstColumns(matrix, columns), n.x().dtype());
+}
+
+}  // namespace onnxgrad

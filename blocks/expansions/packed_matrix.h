@@ -1,0 +1,15 @@
+// The weight of com.microsoft's MatMulNBits, which packs several elements into each byte.
+
+#ifndef ONNXGRAD_BLOCKS_EXPANSIONS_PACKED_MATRIX_H_
+#define ONNXGRAD_BLOCKS_EXPANSIONS_PACKED_MATRIX_H_
+
+#include "onnxgrad/builder.h"
+
+namespace onnxgrad {
+
+// Checks the node and computes its weight as [N, K] floats, with operators of opset 18.
+Value UnpackedMatrix(const NodeView& n);
+
+}  // namespace onnxgrad
+
+#endif  // ONNXGRAD_BLOCKS_EXPANSIONS_PACKED_MATRIX_H_
