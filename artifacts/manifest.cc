@@ -1,5 +1,6 @@
 #include "artifacts/manifest.h"
 
+#include "artifacts/adapters.h"
 #include "artifacts/options.h"
 #include "ir/dim.h"
 #include "nlohmann/json.hpp"
@@ -40,6 +41,9 @@ Json EntriesJson(const std::vector<Report::Entry>& entries) {
   for (const Report::Entry& entry : entries) {
     Json& json = list.emplace_back(TensorJson(entry.name, entry.type));
     if (!entry.note.empty()) json["reason"] = entry.note;
+    if (entry.original_name.empty()) continue;
+    json["original_name"] = entry.original_name;
+    json["transposed"] = entry.transposed;
   }
   return list;
 }
@@ -85,6 +89,10 @@ std::string FormatManifest(const Report& report, const Options& options,
                {"optimizer", OptimizerJson(optimizer)},
                {"checkpoint", checkpoint_file}};
   json["forward_outputs"] = PortsJson(forward_outputs);
+  if (!options.lora.empty()) {
+    const AdapterSettings lora = AdapterSettingsFrom(options);
+    json["lora"] = {{"rank", lora.rank}, {"alpha", lora.alpha}, {"seed", lora.seed}};
+  }
   json["parameters"] = {{"trainable", EntriesJson(report.trainable)},
                         {"frozen", EntriesJson(report.frozen)},
                         {"statistics", EntriesJson(report.statistics)},

@@ -1,11 +1,9 @@
 #include "artifacts/non_parameters.h"
 
 #include <algorithm>
-#include <set>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "absl/strings/str_split.h"
+#include "artifacts/exporters.h"
 #include "autograd/activity.h"
 #include "ir/dim.h"
 #include "ir/dtype.h"
@@ -67,8 +65,9 @@ bool IsQuantizationScale(const Use& use) {
   const std::string& op = use.node->op_type;
   if (op == "Mul")
     return ProducerIf(use.node->inputs[1 - use.slot], "DynamicQuantizeLinear") != nullptr;
-  if (op == "MatMulIntegerToFloat") return use.slot == 2 || use.slot == 3;
-  if (op == "DynamicQuantizeMatMul" || op == "MatMulNBits") return use.slot == 2;
+  if (IsOneOf(op, {"MatMulIntegerToFloat", "MatMulNBits", "GatherBlockQuantized"}))
+    return use.slot == 2 || use.slot == 3;
+  if (op == "DynamicQuantizeMatMul") return use.slot == 2;
   return use.slot > 0 &&
          (op.starts_with("QLinear") || IsOneOf(op, {"QuantizeLinear", "DequantizeLinear"}));
 }
@@ -120,59 +119,16 @@ bool IsMask(const Tensor& tensor, const std::vector<Use>& uses) {
   return has_negative || (has_zero && has_one);
 }
 
-std::vector<std::string> QuotedWords(absl::string_view text) {
-  std::vector<std::string> words;
-  bool inside = false;
-  for (const absl::string_view part : absl::StrSplit(text, '\'')) {
-    if (inside) words.emplace_back(part);
-    inside = !inside;
-  }
-  return words;
-}
-
-// What the dynamo exporter recorded about the module that it exported.
-class ExporterNotes {
- public:
-  explicit ExporterNotes(const Metadata& graph) {
-    const auto signature = graph.find("pkg.torch.export.ExportedProgram.graph_signature");
-    if (signature == graph.end()) return;
-    for (const absl::string_view line : absl::StrSplit(signature->second, '\n')) {
-      if (!absl::StrContains(line, "PARAMETER")) continue;
-      for (std::string& word : QuotedWords(line)) parameters_.insert(std::move(word));
-    }
-  }
-
-  // Nothing if it recorded nothing about this tensor.
-  std::optional<bool> IsParameter(const Metadata& notes) const {
-    if (const auto kind = notes.find("pkg.torch.export.graph_signature.InputSpec.kind");
-        kind != notes.end()) {
-      return kind->second == "PARAMETER";
-    }
-    const auto sources = notes.find("pkg.onnxscript.optimizer.folded_from");
-    if (sources == notes.end() || parameters_.empty()) return std::nullopt;
-    return std::ranges::any_of(QuotedWords(sources->second), [this](const std::string& name) {
-      return parameters_.contains(name);
-    });
-  }
-
- private:
-  std::set<std::string> parameters_;
-};
-
-std::string LastWord(const std::string& name) { return name.substr(name.rfind('.') + 1); }
-
 bool IsNamedAsConstant(Value weight, const std::vector<Use>& uses) {
   const std::string& name = weight.def()->name;
   if (absl::StrContains(name, "/Constant_") || name.starts_with("_inlfunc_") ||
-      IsOneOf(LastWord(name), {"running_mean", "running_var", "inv_freq", "cos_cached",
-                               "sin_cached", "masked_bias"})) {
+      IsOneOf(LeafOf(name), {"running_mean", "running_var", "inv_freq", "cos_cached", "sin_cached",
+                             "masked_bias"})) {
     return true;
   }
   // Exporters number folded weights too, so such a name counts only for a lone number.
-  const bool is_numbered =
-      (name.starts_with("val_") || name.starts_with("onnx::")) && absl::ascii_isdigit(name.back());
-  return (is_numbered || name.starts_with("scalar_tensor")) && Product(weight.shape()).Is(1) &&
-         std::ranges::none_of(uses, IsLayerWeight);
+  return (IsNumberedName(name) || name.starts_with("scalar_tensor")) &&
+         Product(weight.shape()).Is(1) && std::ranges::none_of(uses, IsLayerWeight);
 }
 
 // A layer that feeds a sine, as in a SIREN network, is no table of frequencies.
@@ -182,23 +138,23 @@ bool LooksLearnt(Value weight, const std::vector<Use>& uses) {
   const auto is_layer = [&](const Use& use) {
     return IsLayerWeight(use) && (long_axes > 1 || !use.node->Is("MatMul"));
   };
-  return IsOneOf(LastWord(weight.def()->name), {"weight", "bias"}) ||
+  return IsOneOf(LeafOf(weight.def()->name), {"weight", "bias"}) ||
          std::ranges::any_of(uses, is_layer);
 }
 
 }  // namespace
 
-NonParameters FindNonParameters(const ImportedModel& model, const Rules& rules,
-                                const Values& roots) {
+NonParameters FindNonParameters(const ImportedModel& model, const ExportRecord& record,
+                                const Rules& rules, const Values& roots) {
   const std::vector<const Node*> nodes = AllNodes(roots);
   const Uses all_uses(nodes);
-  const ExporterNotes notes(model.metadata);
   NonParameters found;
   Values maybe_tables;
-  for (const auto& [weight, metadata] : model.initializers) {
+  for (const Initializer& initializer : model.initializers) {
+    const Value weight = initializer.value;
     if (!IsFloat(weight.dtype())) continue;
     const std::vector<Use> uses = all_uses.Of(weight);
-    const std::optional<bool> is_parameter = notes.IsParameter(metadata);
+    const std::optional<bool> is_parameter = record.Of(weight).is_parameter;
     std::string reason = weight.rank() == 0 ? "0-d constant" : RoleOf(uses);
     if (reason.empty() && is_parameter == false) reason = "the exporter's buffer or constant";
     if (reason.empty() && !is_parameter.has_value()) {

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "absl/container/flat_hash_map.h"
+#include "artifacts/provenance.h"
 #include "autograd/rules.h"
 #include "passes/import.h"
 
@@ -15,8 +16,8 @@ namespace onnxgrad {
 using NonParameters = absl::flat_hash_map<const ValueDef*, std::string>;
 
 // The first of `roots` is the loss.
-NonParameters FindNonParameters(const ImportedModel& model, const Rules& rules,
-                                const Values& roots);
+NonParameters FindNonParameters(const ImportedModel& model, const ExportRecord& record,
+                                const Rules& rules, const Values& roots);
 
 }  // namespace onnxgrad
 

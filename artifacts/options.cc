@@ -29,6 +29,12 @@ void CheckRanges(const Options& options, Faults& faults) {
   require(
       "--label-smoothing", options.label_smoothing, [](double x) { return x >= 0 && x <= 1; },
       "from 0 to 1");
+  require("--lora-alpha", options.lora_alpha, is_positive, "finite and above 0");
+  constexpr int64_t kLargestRank = 65536;
+  if (options.lora_rank && (*options.lora_rank < 1 || *options.lora_rank > kLargestRank)) {
+    faults.Add(BadOption("--lora-rank must be from 1 to ", kLargestRank, ", not ",
+                         *options.lora_rank, "."));
+  }
   for (const auto& [name, size] : options.dims) {
     if (size < 0) faults.Add(BadOption("--dim ", Quote(name), " cannot be negative."));
   }
@@ -54,6 +60,10 @@ void CheckRelevance(const Options& options, Faults& faults) {
         "a built-in --loss");
   needs("a loss model", !options.loss_model.empty(), options.loss == LossType::kNone,
         "no built-in loss");
+
+  needs("--lora-rank", options.lora_rank.has_value(), !options.lora.empty(), "--lora");
+  needs("--lora-alpha", options.lora_alpha.has_value(), !options.lora.empty(), "--lora");
+  needs("--seed", options.seed.has_value(), !options.lora.empty(), "--lora");
 
   const bool is_adamw = options.optimizer == OptimizerType::kAdamW;
   const bool optimizes = options.optimizer != OptimizerType::kNone;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "artifacts/checkpoint.h"
+#include "artifacts/export_warnings.h"
 #include "artifacts/running_statistics.h"
 #include "artifacts/selection.h"
 #include "autograd/activity.h"
@@ -18,26 +19,35 @@ ValueSet SetOf(const Values& values) {
   return set;
 }
 
+bool ChoosesByDefault(const Options& options) {
+  return !options.requires_grad && options.lora.empty();
+}
+
 class Chooser {
  public:
-  Chooser(const Rules& rules, const ImportedModel& model, const Model& forward,
-          const Options& options, std::vector<std::string>& warnings)
+  Chooser(const Rules& rules, const ImportedModel& model, const ExportRecord& record,
+          const Model& forward, const Options& options, std::vector<std::string>& warnings)
       : rules_(rules),
+        record_(record),
         forward_(forward),
         options_(options),
         warnings_(warnings),
-        non_parameters_(FindNonParameters(model, rules, forward.roots())) {
+        non_parameters_(FindNonParameters(model, record, rules, forward.roots())) {
     for (const Initializer& weight : model.initializers) tensors_.push_back(weight.value);
     initializers_ = SetOf(tensors_);
     tensors_.insert(tensors_.end(), model.constants.begin(), model.constants.end());
   }
 
   // What is to train, if the loss depends on it.
-  absl::StatusOr<Values> Candidates(const ImportedModel& model, const Values& roots) {
+  absl::StatusOr<Values> Candidates(const ImportedModel& model,
+                                    const std::vector<Selection::Glob>& adapters,
+                                    const Values& roots) {
     ASSIGN_OR_RETURN(const Values statistics, FindRunningStatistics(roots, warnings_));
     statistics_ = SetOf(statistics);
     Faults faults;
-    ASSIGN_OR_RETURN(selections_, Select(model, non_parameters_, options_, faults, warnings_));
+    ASSIGN_OR_RETURN(selections_,
+                     Select(model, record_, non_parameters_, options_, faults, warnings_));
+    std::ranges::copy(adapters, std::back_inserter(selections_.trainable.globs));
     named_ = SetOf(selections_.trainable.named);
     const ValueSet named_frozen = SetOf(selections_.frozen.named);
     for (const Value value : selections_.trainable.named)
@@ -51,7 +61,7 @@ class Chooser {
     for (const Values& group : {tensors_, ValuesOf(forward_.inputs)}) {
       std::ranges::copy_if(group, std::back_inserter(candidates), [&](Value value) {
         const bool is_wanted =
-            options_.requires_grad ? matched.contains(value.def()) : IsParameter(value);
+            ChoosesByDefault(options_) ? IsParameter(value) : matched.contains(value.def());
         return named_.contains(value.def()) || (is_wanted && !frozen_.contains(value.def()));
       });
     }
@@ -107,8 +117,8 @@ class Chooser {
     }
     if (Producer(value) != nullptr) {
       return refuse(ProducerIf(value, "Identity") != nullptr
-                        ? " is a copy of another tensor: the exporter merged equal weights. Export "
-                          "in training mode to keep them apart."
+                        ? " is a copy of another tensor. Name that one; or, if the export merged "
+                          "equal weights, export in training mode to keep them apart."
                         : " is computed by a node. Only initializers, Constant nodes and inputs "
                           "can be trained.");
     }
@@ -136,7 +146,7 @@ class Chooser {
         return is_active(value) || frozen_.contains(value.def());
       };
       if (std::ranges::any_of(glob.matches, is_accounted_for)) continue;
-      faults.Add(Refusal("--requires-grad: the loss depends on no parameter that ",
+      faults.Add(Refusal(glob.option, ": the loss depends on no parameter that ",
                          Quote(glob.pattern), " matches, such as ", Describe(glob.matches[0]), ".",
                          causes, " Leave it out, or check --loss-input."));
     }
@@ -182,6 +192,7 @@ class Chooser {
   }
 
   const Rules& rules_;
+  const ExportRecord& record_;
   const Model& forward_;
   const Options& options_;
   std::vector<std::string>& warnings_;
@@ -225,13 +236,16 @@ Values Parameters::differentiated() const {
 }
 
 absl::StatusOr<Parameters> ChooseParameters(Arena& arena, const Rules& rules,
-                                            const ImportedModel& model, const Model& forward,
-                                            const Options& options, Values& training_roots,
+                                            const ImportedModel& model, const ExportRecord& record,
+                                            const std::vector<Selection::Glob>& adapters,
+                                            const Model& forward, const Options& options,
+                                            Values& training_roots,
                                             std::vector<std::string>& warnings) {
-  Chooser chooser(rules, model, forward, options, warnings);
-  ASSIGN_OR_RETURN(const Values candidates, chooser.Candidates(model, training_roots));
+  Chooser chooser(rules, model, record, forward, options, warnings);
+  ASSIGN_OR_RETURN(const Values candidates, chooser.Candidates(model, adapters, training_roots));
   ASSIGN_OR_RETURN(training_roots, ExpandGradientPath(arena, rules, training_roots, candidates));
   ASSIGN_OR_RETURN(Parameters chosen, chooser.Finish(training_roots[0], candidates));
+  WarnOfExportChanges(model, record, chosen.trainable, ChoosesByDefault(options), warnings);
   Values roots = forward.roots();
   roots.insert(roots.end(), training_roots.begin(), training_roots.end());
   SettleConstants(chooser.tensors(), chosen.stored, roots);

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "artifacts/selection.h"
 #include "autograd/rules.h"
 #include "ir/save.h"
 #include "onnxgrad/artifacts.h"
@@ -30,8 +31,10 @@ struct Parameters {
 // only in what operators expand to, so it comes back with the gradient path expanded. Afterwards,
 // no stored tensor counts as a constant.
 absl::StatusOr<Parameters> ChooseParameters(Arena& arena, const Rules& rules,
-                                            const ImportedModel& model, const Model& forward,
-                                            const Options& options, Values& training_roots,
+                                            const ImportedModel& model, const ExportRecord& record,
+                                            const std::vector<Selection::Glob>& adapters,
+                                            const Model& forward, const Options& options,
+                                            Values& training_roots,
                                             std::vector<std::string>& warnings);
 
 }  // namespace onnxgrad

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "artifacts/adapters.h"
 #include "artifacts/files.h"
 #include "artifacts/objective.h"
 #include "artifacts/options.h"
@@ -43,6 +44,8 @@ class Pipeline {
     RETURN_IF_ERROR(LoadCustomRules());
     const Rules rules(custom_rules_);
     ASSIGN_OR_RETURN(model_, ImportModel(arena_, files_.front(), ImportSettings()));
+    ExportRecord record = ReadExportRecord(model_, files_.front()->proto());
+    ASSIGN_OR_RETURN(const auto adapters, AdaptModel(arena_, model_, record, options_));
     ASSIGN_OR_RETURN(const Model forward, AddLoss());
 
     RETURN_IF_ERROR(Enter("choosing parameters"));
@@ -51,8 +54,9 @@ class Pipeline {
     graphs.evaluation.name = "eval";
     ASSIGN_OR_RETURN(Values roots, StopGradients(arena_, graphs.training.roots(), model_,
                                                  options_.stop_gradient));
-    ASSIGN_OR_RETURN(graphs.parameters, ChooseParameters(arena_, rules, model_, forward, options_,
-                                                         roots, report_.warnings));
+    ASSIGN_OR_RETURN(graphs.parameters,
+                     ChooseParameters(arena_, rules, model_, record, adapters, forward, options_,
+                                      roots, report_.warnings));
     RETURN_IF_ERROR(CheckRulesExist(rules, roots[0], graphs.parameters.differentiated()));
     graphs.evaluation.SetRoots(ToEvalMode(arena_, forward.roots()));
 
@@ -67,6 +71,7 @@ class Pipeline {
 
     RETURN_IF_ERROR(Enter("saving"));
     Summarize(graphs);
+    AddOriginalNames(model_, record, report_);
     RETURN_IF_ERROR(Write(models, graphs.parameters));
     for (std::string& warning : report_.warnings) warning = Printable(warning);
     return report_;

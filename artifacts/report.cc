@@ -16,26 +16,40 @@ std::string Row(const std::string& name, const std::string& detail) {
   return absl::StrFormat("  %-44s  %s\n", Printable(name), Printable(detail));
 }
 
+const std::string& ShownName(const Report::Entry& entry) {
+  return entry.original_name.empty() ? entry.name : entry.original_name;
+}
+
+// How a renamed weight lies in the file; `name` is what it is called there.
+std::string Storage(const Report::Entry& entry, const std::string& name) {
+  if (entry.original_name.empty()) return "";
+  return Text(entry.transposed ? ", stored transposed as " : ", stored as ", name);
+}
+
 // Names that differ only in their numbers share a row, unless they are few or differ in their
 // notes.
 std::string Rows(const Entries& entries) {
   constexpr size_t kFew = 8;
   std::vector<std::string> names;
-  for (const Report::Entry& entry : entries) names.push_back(entry.name);
+  for (const Report::Entry& entry : entries) names.push_back(ShownName(entry));
   const auto detail = [](const Report::Entry& entry) {
     return Text(entry.type, entry.note.empty() ? "" : ", ", entry.note);
   };
   std::string text;
   for (const NameGroup& group : GroupNames(names)) {
     const Report::Entry& first = entries[group.members[0]];
-    const bool is_uniform = std::ranges::all_of(
-        group.members, [&](size_t i) { return detail(entries[i]) == detail(first); });
+    const bool is_uniform = std::ranges::all_of(group.members, [&](size_t i) {
+      return detail(entries[i]) == detail(first) && Storage(entries[i], "") == Storage(first, "");
+    });
     if (group.members.size() == 1 || entries.size() <= kFew ||
         (!first.note.empty() && group.members.size() <= kFew)) {
-      for (const size_t i : group.members) text += Row(entries[i].name, detail(entries[i]));
+      for (const size_t i : group.members)
+        text += Row(names[i], detail(entries[i]) + Storage(entries[i], entries[i].name));
+    } else if (is_uniform) {
+      text += Row(group.pattern, Text(group.members.size(), " x ", detail(first),
+                                      Storage(first, first.name + " etc.")));
     } else {
-      text += Row(group.pattern, is_uniform ? Text(group.members.size(), " x ", detail(first))
-                                            : Count(group.members.size(), "tensor"));
+      text += Row(group.pattern, Count(group.members.size(), "tensor"));
     }
   }
   return text;

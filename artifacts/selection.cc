@@ -9,40 +9,46 @@ namespace {
 
 class Selector {
  public:
-  Selector(const ImportedModel& model, const NonParameters& non_parameters)
-      : model_(model), non_parameters_(non_parameters) {
+  Selector(const ImportedModel& model, const ExportRecord& record,
+           const NonParameters& non_parameters)
+      : model_(model), record_(record), non_parameters_(non_parameters) {
     // Those of subgraphs are not among the main graph's names.
-    for (const Initializer& weight : model.initializers)
+    for (const Initializer& weight : model.initializers) {
       weights_.emplace(weight.value.def()->name, weight.value);
+      for (const std::string& name : record.Of(weight.value).names)
+        originals_[name].push_back(weight.value);
+    }
   }
 
-  Value Find(const std::string& name) const {
-    for (const auto* names : {&weights_, &model_.values}) {
-      if (const auto found = names->find(name); found != names->end()) return found->second;
-    }
-    return {};
+  // The tensors with exactly this name. A name in the file wins over one from before the export.
+  Values Find(const std::string& name) const {
+    if (const auto found = weights_.find(name); found != weights_.end()) return {found->second};
+    if (const auto found = originals_.find(name); found != originals_.end()) return found->second;
+    // The exporter's copy of an equal weight has the parameter's name, but is not that parameter.
+    const auto found = model_.values.find(name);
+    if (found == model_.values.end() || !found->second || record_.absent.contains(name)) return {};
+    return {found->second};
   }
 
   // Calls `unmatched` with a message for each entry that matches nothing.
   absl::StatusOr<Selection> Select(const char* option, const std::vector<std::string>& entries,
                                    bool needs_parameter,
                                    const std::function<void(std::string)>& unmatched) const {
-    ASSIGN_OR_RETURN(const std::vector<std::string> patterns,
-                     ReadPatterns(entries, [this](const std::string& name) {
-                       return static_cast<bool>(Find(name));
-                     }));
+    ASSIGN_OR_RETURN(
+        const std::vector<std::string> patterns,
+        ReadPatterns(entries, [this](const std::string& name) { return !Find(name).empty(); }));
     Selection selection;
     size_t misses = 0;
     for (const std::string& pattern : patterns) {
-      if (const Value value = Find(pattern)) {
-        selection.named.push_back(value);
+      if (const Values values = Find(pattern); !values.empty()) {
+        selection.named.insert(selection.named.end(), values.begin(), values.end());
         continue;
       }
-      Selection::Glob glob{.pattern = pattern};
+      Selection::Glob glob{.option = option, .pattern = pattern};
       std::vector<std::string> passed_over;
       for (const Initializer& weight : model_.initializers) {
         const std::string& name = weight.value.def()->name;
-        if (!MatchesGlob(pattern, name)) continue;
+        if (!record_.Matches(weight.value, pattern)) continue;
         if (IsFloat(weight.value.dtype()) && !non_parameters_.contains(weight.value.def())) {
           glob.matches.push_back(weight.value);
         } else {
@@ -65,19 +71,23 @@ class Selector {
 
  private:
   std::string Suggestion(const std::string& pattern) const {
+    const std::string absence = record_.ExplainAbsence(pattern);
+    if (record_.absent.contains(pattern)) return absence;
     std::vector<std::string> names;
     for (const Initializer& weight : model_.initializers) {
-      if (IsFloat(weight.value.dtype())) names.push_back(weight.value.def()->name);
+      if (IsFloat(weight.value.dtype())) names.push_back(record_.PreferredName(weight.value));
     }
-    if (std::string near = DidYouMean(pattern, names); !near.empty()) return near;
+    if (std::string advice = DidYouMean(pattern, names) + absence; !advice.empty()) return advice;
     return names.empty() ? " The model has no float initializer."
                          : Text(" The model has ", QuoteAll(names, 4),
                                 "; --dry-run without this option lists its parameters.");
   }
 
   const ImportedModel& model_;
+  const ExportRecord& record_;
   const NonParameters& non_parameters_;
   absl::flat_hash_map<std::string, Value> weights_;
+  absl::flat_hash_map<std::string, Values> originals_;
 };
 
 }  // namespace
@@ -90,10 +100,10 @@ ValueSet Selection::Matched() const {
   return matched;
 }
 
-absl::StatusOr<Selections> Select(const ImportedModel& model, const NonParameters& non_parameters,
-                                  const Options& options, Faults& faults,
-                                  std::vector<std::string>& warnings) {
-  const Selector selector(model, non_parameters);
+absl::StatusOr<Selections> Select(const ImportedModel& model, const ExportRecord& record,
+                                  const NonParameters& non_parameters, const Options& options,
+                                  Faults& faults, std::vector<std::string>& warnings) {
+  const Selector selector(model, record, non_parameters);
   const auto refuse = [&](const std::string& message) { faults.Add(UnknownName(message)); };
   const auto unknown_frozen = [&](std::string message) {
     options.allow_unknown_frozen ? warnings.push_back(std::move(message)) : refuse(message);
@@ -102,7 +112,7 @@ absl::StatusOr<Selections> Select(const ImportedModel& model, const NonParameter
   if (options.requires_grad) {
     ASSIGN_OR_RETURN(selections.trainable,
                      selector.Select("--requires-grad", *options.requires_grad, true, refuse));
-    if (faults.empty() && selections.trainable.named.empty() &&
+    if (faults.empty() && options.lora.empty() && selections.trainable.named.empty() &&
         selections.trainable.globs.empty()) {
       return Refusal(
           "--requires-grad is an empty list, so there is nothing to train. Leave it out to train "

@@ -17,6 +17,7 @@ using ValueSet = absl::flat_hash_set<const ValueDef*>;
 
 struct Selection {
   struct Glob {
+    const char* option = "";
     std::string pattern;
     Values matches;  // Parameters only.
   };
@@ -28,14 +29,14 @@ struct Selection {
 };
 
 struct Selections {
-  Selection trainable;  // Empty without --requires-grad.
+  Selection trainable;  // What --requires-grad names.
   Selection frozen;
 };
 
 // Adds each entry that matches nothing to `faults`.
-absl::StatusOr<Selections> Select(const ImportedModel& model, const NonParameters& non_parameters,
-                                  const Options& options, Faults& faults,
-                                  std::vector<std::string>& warnings);
+absl::StatusOr<Selections> Select(const ImportedModel& model, const ExportRecord& record,
+                                  const NonParameters& non_parameters, const Options& options,
+                                  Faults& faults, std::vector<std::string>& warnings);
 
 }  // namespace onnxgrad
 
