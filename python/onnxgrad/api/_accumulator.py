@@ -14,7 +14,8 @@ class Accumulator:
 
     def __init__(self, totals: Mapping[str, Buffer], device: Device, threads: int) -> None:
         self.addends = {name: Buffer(b.shape, b.dtype, device) for name, b in totals.items()}
-        reads, writes, nodes = {}, {}, []
+        reads: dict[str, Buffer] = {}
+        writes, nodes = {}, []
         for index, (name, total) in enumerate(totals.items()):
             operands, result = [f"total{index}", f"addend{index}"], f"sum{index}"
             reads.update(zip(operands, (total, self.addends[name])))
