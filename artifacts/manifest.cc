@@ -105,6 +105,7 @@ std::string FormatManifest(const Report& report, const Options& options,
   }
   for (const Report::File& file : report.files)
     json["files"].push_back({{"name", file.name}, {"size", file.size}});
+  if (!options.stop_gradient.empty()) json["stop_gradient"] = options.stop_gradient;
   return json.dump(1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";
 }
 
