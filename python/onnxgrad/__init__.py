@@ -2,6 +2,7 @@
 
 from onnxgrad import _core, artifacts, errors, ops
 from onnxgrad._core import Backward, Builder, Dim, DType, Report, Type, Value
+from onnxgrad.checking import compare, verify
 from onnxgrad.errors import Error
 from onnxgrad.export import export_model
 from onnxgrad.gradients import gradient, remove_gradient, scoped_gradients
@@ -19,6 +20,7 @@ __all__ = [
     "Type",
     "Value",
     "artifacts",
+    "compare",
     "errors",
     "export_model",
     "gradient",
@@ -26,4 +28,5 @@ __all__ = [
     "ops",
     "remove_gradient",
     "scoped_gradients",
+    "verify",
 ]

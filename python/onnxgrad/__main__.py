@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import onnxgrad
 from onnxgrad import _export_command, _shapes_command
+from onnxgrad.checking import _commands
 from onnxgrad.errors import Error, OptionError
 
 
@@ -19,6 +20,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     _shapes_command.declare(commands.add_parser("shapes", help="infer every value's shape"))
     _export_command.declare(commands.add_parser("export", help="write the trained model"))
+    _commands.declare_verify(commands.add_parser("verify", help="check the loss and the gradients"))
+    _commands.declare_compare(commands.add_parser("compare", help="find where two models diverge"))
     parsed = parser.parse_args(arguments)
 
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Ends quietly under `| head`.
