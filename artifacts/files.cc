@@ -5,6 +5,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "artifacts/checkpoint.h"
+#include "artifacts/custom_optimizer.h"
 #include "artifacts/manifest.h"
 
 namespace onnxgrad {
@@ -77,10 +78,20 @@ absl::StatusOr<std::vector<OutputFile>> MakeFiles(ArtifactModels& models,
     files.push_back({Text(options.prefix, model->name, "_model.onnx"), std::move(saved.content)});
     described.push_back({model, files.back().name, saved.ir_version});
   }
+  CustomOptimizer custom;
+  if (options.custom_optimizer) {
+    ASSIGN_OR_RETURN(custom, BuildCustomOptimizer(options, report));
+    files.push_back({options.prefix + "optimizer_model.onnx", custom.saved.content});
+    described.push_back({&custom.signature, files.back().name, custom.saved.ir_version});
+  }
   if (weights.content().size() > 0) files.push_back({weights.file_name(), weights.content()});
+  const size_t returned = options.return_models ? files.size() : 0;
   ASSIGN_OR_RETURN(const std::vector<OutputFile> checkpoints, CheckpointFiles(parameters, options));
   files.insert(files.end(), checkpoints.begin(), checkpoints.end());
   for (const OutputFile& file : files) report.files.push_back({file.name, file.content.size()});
+  for (size_t i = 0; i < returned; ++i) {
+    ASSIGN_OR_RETURN(report.files[i].content, files[i].content.Read());
+  }
 
   OutputFile& manifest = files.emplace_back(OutputFile{options.prefix + "manifest.json", {}});
   manifest.content.Append(FormatManifest(report, options, optimizer, described,

@@ -67,6 +67,7 @@ Json OptimizerJson(const OptimizerSettings& settings) {
     json["mode"] = NameOf(AdamWModeNames(), settings.mode);
     json["betas"] = {settings.beta1, settings.beta2};
     json["eps"] = settings.eps;
+    json["bias_correction"] = settings.bias_correction;
   } else {
     json["momentum"] = settings.momentum;
   }
@@ -93,6 +94,7 @@ std::string FormatManifest(const Report& report, const Options& options,
     const AdapterSettings lora = AdapterSettingsFrom(options);
     json["lora"] = {{"rank", lora.rank}, {"alpha", lora.alpha}, {"seed", lora.seed}};
   }
+  if (options.custom_optimizer) json["optimizer"]["type"] = report.optimizer;
   json["parameters"] = {{"trainable", EntriesJson(report.trainable)},
                         {"frozen", EntriesJson(report.frozen)},
                         {"statistics", EntriesJson(report.statistics)},

@@ -1,12 +1,13 @@
 #include "artifacts/objective.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "artifacts/options.h"
 #include "artifacts/output_summary.h"
 #include "ir/dim.h"
 #include "ir/dtype.h"
-#include "loss/losses.h"
+#include "onnxgrad/blocks.h"
 
 namespace onnxgrad {
 namespace {
@@ -40,6 +41,7 @@ absl::StatusOr<Ports> FindTensors(const ImportedModel& model, const std::vector<
 
 absl::StatusOr<Ports> LossInputs(const ImportedModel& model, const Options& options) {
   if (!options.loss_inputs.empty()) return FindTensors(model, options.loss_inputs, "--loss-input");
+  if (options.custom_loss) return model.outputs;
   if (model.outputs.empty())
     return Refusal("the model has no output. Name a tensor with --loss-input.");
   const bool computes_loss = options.loss == LossType::kNone && options.loss_model.empty();
@@ -95,6 +97,59 @@ absl::StatusOr<Port> LossFromFile(Arena& arena, const Ports& given, const LossMo
   return loss->outputs[0];
 }
 
+// What a custom loss sees of the model. It adds its inputs and outputs to `result`.
+class ForwardModel : public Forward {
+ public:
+  ForwardModel(Arena& arena, const ImportedModel& model, const Ports& given, Model& result)
+      : arena_(arena), model_(model), result_(result), outputs_(ValuesOf(given)), read_(given) {}
+
+  Builder builder() const override { return Builder(&arena_); }
+  const Values& outputs() const override { return outputs_; }
+
+  Value tensor(const std::string& name) override {
+    const absl::StatusOr<Port> port = FindTensor(model_, name, "the loss");
+    arena_.faults().Add(port.status());
+    return port.ok() ? read_.emplace_back(*port).value : arena_.Poison();
+  }
+
+  Value Input(const std::string& name, const Type& type) override {
+    if (!IsTyped(type)) return arena_.Fail(Text("the input ", Quote(name), " has no element type"));
+    return result_.inputs.emplace_back(MakePort(name, arena_.NewInput(type, name), "loss_input"))
+        .value;
+  }
+
+  void Output(const std::string& name, Value value) override {
+    if (!value) value = arena_.Fail(Text("the output ", Quote(name), " has no value"));
+    result_.outputs.push_back(MakePort(name, value, "output"));
+  }
+
+  // A tensor of the model keeps the name by which it was last asked for.
+  Port LossPort(Value loss) const {
+    for (const Port& port : std::views::reverse(read_)) {
+      if (Identical(port.value, loss)) return port;
+    }
+    return MakePort("loss", loss, "loss");
+  }
+
+ private:
+  Arena& arena_;
+  const ImportedModel& model_;
+  Model& result_;
+  Values outputs_;
+  Ports read_;
+};
+
+absl::StatusOr<Port> CustomLoss(Arena& arena, const Ports& given, const ImportedModel& model,
+                                const Options& options, Model& result) {
+  const Arena::Origin origin(arena, "loss", [] { return std::string("the loss"); });
+  ForwardModel forward(arena, model, given, result);
+  const Value loss = options.custom_loss(forward);
+  RETURN_IF_ERROR(arena.faults().status());
+  if (loss && HoldsOneFloat(loss.type())) return forward.LossPort(loss);
+  return Refusal("the loss must be one number of a float type, but is ",
+                 loss ? Describe(loss) : "missing", ". Reduce it with a sum or a mean.");
+}
+
 absl::StatusOr<int64_t> ClassAxis(const Port& scores, const UnpinnedShape& unpinned_shape,
                                   const Options& options, std::vector<std::string>& warnings) {
   const int64_t rank = std::ssize(scores.type.shape.value_or(Shape()));
@@ -115,14 +170,10 @@ absl::StatusOr<int64_t> ClassAxis(const Port& scores, const UnpinnedShape& unpin
   if (is_causal || rank == 1) return rank - 1;
   if (rank != 3) return 1;
 
-  // [batch, sequence, classes] and [batch, classes, length] are both common.
   Shape declared = unpinned_shape(scores.name).value_or(Shape());
   declared.resize(3);
-  const bool second_is_fixed = declared[1].constant().has_value();
-  const bool last_is_fixed = declared[2].constant().has_value();
-  const int64_t axis =
-      second_is_fixed && (!last_is_fixed || Same(declared[1], declared[2])) ? 1 : 2;
-  if ((second_is_fixed && last_is_fixed) || !scores.value.dim(axis).constant()) {
+  const int64_t axis = DefaultClassAxis(declared);
+  if ((declared[1].constant() && declared[2].constant()) || !scores.value.dim(axis).constant()) {
     warnings.push_back(Text("the classes of ", Describe(scores.value), " are taken to lie on axis ",
                             axis, ". If they do not, give --class-axis ", 3 - axis, "."));
   }
@@ -155,11 +206,12 @@ absl::StatusOr<Value> LabelLoss(Arena& arena, const Ports& given, const Options&
   };
   ASSIGN_OR_RETURN(const Value labels, LossTarget(arena, given, "labels", labels_for(scores.type()),
                                                   labels_for(given[0].type), objective.model));
-  const LikelihoodOptions likelihood = {.class_axis = axis,
-                                        .ignored_labels = IgnoredLabels(options),
-                                        .label_smoothing = options.label_smoothing.value_or(0)};
   const auto loss = options.loss == LossType::kCausalLm ? CausalLmLoss : CrossEntropyLoss;
-  return loss(scores, labels, likelihood, options.reduction.value_or(Reduction::kMean));
+  return loss(scores, labels,
+              {.class_axis = axis,
+               .ignored_labels = IgnoredLabels(options),
+               .label_smoothing = options.label_smoothing.value_or(0),
+               .reduction = options.reduction.value_or(Reduction::kMean)});
 }
 
 absl::StatusOr<Port> BuiltInLoss(Arena& arena, const Ports& given,
@@ -181,16 +233,33 @@ absl::StatusOr<Port> BuiltInLoss(Arena& arena, const Ports& given,
   } else {
     ASSIGN_OR_RETURN(const Value target, LossTarget(arena, given, "target", prediction.type(),
                                                     given[0].type, objective.model));
-    const auto block = options.loss == LossType::kMse  ? MseLoss
-                       : options.loss == LossType::kL1 ? L1Loss
-                                                       : BceWithLogitsLoss;
-    loss = block(prediction, target, options.reduction.value_or(Reduction::kMean));
+    const Reduction reduction = options.reduction.value_or(Reduction::kMean);
+    loss = options.loss == LossType::kMse  ? MseLoss(prediction, target, reduction)
+           : options.loss == LossType::kL1 ? L1Loss(prediction, target, reduction)
+                                           : BceWithLogitsLoss(prediction, target, reduction);
   }
   RETURN_IF_ERROR(arena.faults().status());
   return MakePort("loss", loss, "loss");
 }
 
 }  // namespace
+
+Value Forward::output(size_t index) const {
+  if (index < outputs().size()) return outputs()[index];
+  return builder().Fail(
+      Text("it reads output ", index, ", but gets only ", Count(outputs().size(), "tensor")));
+}
+
+Value Forward::InputLike(const std::string& name, Value like) {
+  return AnyPoisoned({like}) ? like : Input(name, like.type());
+}
+
+Value Forward::LabelsFor(const std::string& name, Value scores, int64_t class_axis) {
+  const int64_t axis = scores.axis(class_axis);
+  Shape shape = scores.shape();
+  if (axis < std::ssize(shape)) shape.erase(shape.begin() + axis);
+  return Input(name, TensorType(DType::kInt64, shape));
+}
 
 absl::StatusOr<Objective> AttachLoss(Arena& arena, ImportedModel& model,
                                      const LossModel& loss_model,
@@ -199,14 +268,16 @@ absl::StatusOr<Objective> AttachLoss(Arena& arena, ImportedModel& model,
   Objective objective{.model = {.inputs = model.inputs}};
   Model& result = objective.model;
   ASSIGN_OR_RETURN(const Ports given, LossInputs(model, options));
-  const bool is_own = options.loss == LossType::kNone && loss_model.file == nullptr;
+  const bool is_own =
+      options.loss == LossType::kNone && loss_model.file == nullptr && !options.custom_loss;
   ASSIGN_OR_RETURN(Port loss,
-                   is_own ? ModelsOwnLoss(given, model, options)
+                   is_own                ? ModelsOwnLoss(given, model, options)
+                   : options.custom_loss ? CustomLoss(arena, given, model, options, result)
                    : loss_model.file != nullptr
                        ? LossFromFile(arena, given, loss_model, model, result)
                        : BuiltInLoss(arena, given, unpinned_shape, options, objective, warnings));
   loss.role = "loss";
-  result.outputs.push_back(loss);
+  result.outputs.insert(result.outputs.begin(), loss);
 
   ASSIGN_OR_RETURN(Ports others,
                    FindTensors(model, options.additional_outputs, "--additional-output"));

@@ -4,6 +4,7 @@
 
 #include "ir/schema.h"
 #include "ir/status.h"
+#include "onnxgrad/blocks.h"
 
 namespace onnxgrad {
 namespace {
@@ -60,6 +61,10 @@ void CheckRelevance(const Options& options, Faults& faults) {
         "a built-in --loss");
   needs("a loss model", !options.loss_model.empty(), options.loss == LossType::kNone,
         "no built-in loss");
+  needs("a custom loss", options.custom_loss != nullptr,
+        options.loss == LossType::kNone && options.loss_model.empty(), "no other loss");
+  needs("the reduction none", options.reduction == Reduction::kNone, false,
+        "a custom loss's blocks");
 
   needs("--lora-rank", options.lora_rank.has_value(), !options.lora.empty(), "--lora");
   needs("--lora-alpha", options.lora_alpha.has_value(), !options.lora.empty(), "--lora");
@@ -70,6 +75,12 @@ void CheckRelevance(const Options& options, Faults& faults) {
   needs("--betas", options.betas.has_value(), is_adamw, "--optimizer adamw");
   needs("--eps", options.eps.has_value(), is_adamw, "--optimizer adamw");
   needs("--adamw-mode", options.adamw_mode.has_value(), is_adamw, "--optimizer adamw");
+  needs("bias_correction", options.bias_correction.has_value(), is_adamw, "--optimizer adamw");
+  // ONNX Runtime's kernel has no such variant.
+  needs("bias_correction=false", options.bias_correction == false,
+        options.adamw_mode != AdamWMode::kTorch, "--adamw-mode onnxblock");
+  needs("a custom optimizer", options.custom_optimizer != nullptr,
+        !optimizes && options.target == Target::kOrt, "--target ort and no other optimizer");
   needs("--momentum", options.momentum.has_value(), options.optimizer == OptimizerType::kSgd,
         "--optimizer sgd");
   needs("--weight-decay", options.weight_decay.has_value(), optimizes, "an --optimizer");
@@ -110,8 +121,7 @@ absl::Status CheckOptions(const Options& options) {
 }
 
 Ints IgnoredLabels(const Options& options) {
-  // PyTorch pads with -100, and onnxblock with -1.
-  return options.ignore_index ? Ints{*options.ignore_index} : Ints{-100, -1};
+  return options.ignore_index ? Ints{*options.ignore_index} : CrossEntropyOptions().ignored_labels;
 }
 
 const std::map<std::string, Target>& TargetNames() {

@@ -89,13 +89,16 @@ absl::StatusOr<ArtifactModels> LayOutForOrt(Arena& arena, const TrainingGraphs& 
   }
   const Type flag = TensorType(DType::kBool, Shape{1});
   const Value reset = arena.NewInput(flag);
-  for (size_t i = 0; i < parameters.trainable.size(); ++i) {
-    const std::string& name = parameters.trainable[i].def()->name;
-    const Value buffer = arena.NewInput(parameters.trainable[i].type());
+  const Values differentiated = parameters.differentiated();
+  for (size_t i = 0; i < differentiated.size(); ++i) {
+    const std::string& name = differentiated[i].def()->name;
+    const Value buffer = arena.NewInput(differentiated[i].type());
     const Value done =
         Builder(&arena).CustomOp(kMicrosoftDomain, "InPlaceAccumulatorV2",
                                  {buffer, graphs.gradients[i], reset}, {}, {flag})[0];
-    training.inputs.push_back(MakePort(name + kOrtBufferSuffix, buffer, "gradient_buffer", name));
+    training.inputs.push_back(
+        MakePort(name + kOrtBufferSuffix, buffer,
+                 i < parameters.trainable.size() ? "gradient_buffer" : "input_gradient", name));
     training.outputs.push_back(MakePort(name + kAccumulatedSuffix, done, "accumulated_flag", name));
   }
   training.inputs.push_back(MakePort(kOrtResetFlag, reset, "reset_flag"));

@@ -122,7 +122,8 @@ class Chooser {
                         : " is computed by a node. Only initializers, Constant nodes and inputs "
                           "can be trained.");
     }
-    if (value.def()->tensor == nullptr && options_.target == Target::kOrt) {
+    if (value.def()->tensor == nullptr && options_.target == Target::kOrt &&
+        !options_.allow_input_buffers) {
       return refuse(
           " is an input, and ONNX Runtime's training API has gradients only for parameters. Use "
           "--target standard.");
@@ -151,7 +152,11 @@ class Chooser {
                          causes, " Leave it out, or check --loss-input."));
     }
     if (!faults.empty() || std::ranges::any_of(candidates, is_active)) return faults.status();
-    return Refusal("there is nothing to train: ", WhyNothingTrains(loss, candidates, causes));
+    std::string message =
+        Text("there is nothing to train: ", WhyNothingTrains(loss, candidates, causes));
+    if (!options_.allow_no_parameters || !candidates.empty()) return Refusal(message);
+    warnings_.push_back(std::move(message));
+    return absl::OkStatus();
   }
 
   std::string WhyNothingTrains(Value loss, const Values& candidates, const char* causes) const {

@@ -181,6 +181,8 @@ class Pipeline {
     report_.outputs = Entries(graphs.training.outputs);
     report_.loss = options_.loss_model.empty() ? NameOf(LossNames(), options_.loss) : "file";
     report_.optimizer = NameOf(OptimizerNames(), optimizer_.type);
+    if (options_.custom_loss) report_.loss = "custom";
+    if (options_.custom_optimizer) report_.optimizer = "custom";
     report_.trainable = Entries(parameters.trainable);
     report_.input_gradients = Entries(parameters.inputs);
     report_.frozen = Entries(parameters.frozen);

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "bindings.h"
+#include "blocks.h"
 #include "onnxgrad/artifacts.h"
 #include "onnxgrad/shapes.h"
 
@@ -24,8 +25,9 @@ constexpr std::chrono::milliseconds kSignalInterval(50);
 // run in an orderly way, and is thrown again afterwards.
 class Generation {
  public:
-  // `rules` must outlive this.
-  Generation(Options options, const Rules& rules) : options_(std::move(options)) {
+  // The Python objects must outlive this. `loss` and `optimizer` are functions or None.
+  Generation(Options options, const Rules& rules, py::handle loss, py::handle optimizer)
+      : options_(std::move(options)) {
     options_.on_progress = [this](const Progress&) { return CheckSignals(); };
     for (const auto& [key, rule] : rules) {
       options_.gradients.Add(key.first, key.second, [this, &rule = rule](Backward& node) {
@@ -33,6 +35,21 @@ class Generation {
         if (InPython([&] { grads = CallRule(rule, node); })) return grads;
         return Grads(node.inputs().size(), node.builder().Fail("a Python rule raised an error"));
       });
+    }
+    if (!loss.is_none()) {
+      options_.custom_loss = [this, loss](Forward& model) {
+        Value result;
+        if (InPython([&] { result = CallLoss(loss, model); })) return result;
+        return model.builder().Fail("a Python function raised an error");
+      };
+    }
+    if (!optimizer.is_none()) {
+      options_.custom_optimizer = [this,
+                                   optimizer](const Report& report) -> absl::StatusOr<std::string> {
+        std::string model;
+        if (InPython([&] { model = optimizer(Report(report)).cast<std::string>(); })) return model;
+        return absl::CancelledError("a Python function raised an error");
+      };
     }
   }
   Generation(const Generation&) = delete;
@@ -107,9 +124,13 @@ void BindOptions(py::module_& module) {
       .def_readwrite("weight_decay", &Options::weight_decay)
       .def_readwrite("momentum", &Options::momentum)
       .def_readwrite("clip_grad_norm", &Options::clip_grad_norm)
+      .def_readwrite("bias_correction", &Options::bias_correction)
       .def_readwrite("requires_grad", &Options::requires_grad)
       .def_readwrite("frozen_params", &Options::frozen)
       .def_readwrite("allow_unknown_frozen", &Options::allow_unknown_frozen)
+      .def_readwrite("allow_no_parameters", &Options::allow_no_parameters)
+      .def_readwrite("allow_input_buffers", &Options::allow_input_buffers)
+      .def_readwrite("return_models", &Options::return_models)
       .def_readwrite("additional_output_names", &Options::additional_outputs)
       .def_readwrite("custom_grads", &Options::custom_grads)
       .def_readwrite("stop_gradient", &Options::stop_gradient)
@@ -156,7 +177,9 @@ void BindReport(py::module_& module) {
       });
   py::class_<Report::File>(report, "File")
       .def_readonly("name", &Report::File::name)
-      .def_readonly("size", &Report::File::size);
+      .def_readonly("size", &Report::File::size)
+      .def_property_readonly("content",
+                             [](const Report::File& file) { return py::bytes(file.content); });
   report.def_property_readonly("target", &TargetName)
       .def_readonly("opset", &Report::opset)
       .def_readonly("dry_run", &Report::dry_run)
@@ -177,15 +200,17 @@ void BindReport(py::module_& module) {
 }
 
 Report GenerateFromFile(const std::filesystem::path& model, const Options& options,
-                        const Rules& rules) {
-  return Generation(options, rules).Run([&](const Options& complete) {
+                        const Rules& rules, py::handle loss, py::handle optimizer) {
+  return Generation(options, rules, loss, optimizer).Run([&](const Options& complete) {
     return GenerateArtifacts(model, complete);
   });
 }
 
-Report GenerateFromBytes(std::string model, const Options& options, const Rules& rules) {
-  return Generation(options, rules).Run([&](const Options& complete) {
-    return GenerateArtifactsFromBytes(std::move(model), complete);
+Report GenerateFromBytes(std::string model, const Options& options, const Rules& rules,
+                         py::handle loss, py::handle optimizer,
+                         const std::optional<std::filesystem::path>& origin) {
+  return Generation(options, rules, loss, optimizer).Run([&](const Options& complete) {
+    return GenerateArtifactsFromBytes(std::move(model), complete, origin.value_or(""));
   });
 }
 
@@ -204,6 +229,7 @@ py::bytes InferShapesOfBytes(std::string model, const ShapeOptions& options) {
 void BindGeneration(py::module_& module) {
   BindOptions(module);
   BindReport(module);
+  BindBlocks(module);
   module.def("generate_from_file", &GenerateFromFile);
   module.def("generate_from_bytes", &GenerateFromBytes);
   module.def("infer_shapes", &InferShapesOfBytes);

@@ -61,15 +61,16 @@ RuleCall::~RuleCall() { current_call = outer_; }
 
 const RuleCall& RuleCall::Current() {
   if (current_call != nullptr) return *current_call;
-  Raise(absl::UnimplementedError(
-      "the builder works only inside a gradient rule, on the thread that runs the rule"));
+  Raise(
+      absl::UnimplementedError("the builder works only inside a gradient rule or a loss function, "
+                               "on the thread that runs it"));
 }
 
 void RuleCall::Require(uint64_t id) {
   if (current_call != nullptr && current_call->id_ == id) return;
   Raise(absl::UnimplementedError(
-      "this handle belongs to another call of a gradient rule, or to another thread. Build each "
-      "value anew from the node that the rule is given."));
+      "this handle belongs to another call of a gradient rule or a loss function, or to another "
+      "thread. Build each value anew from what the function is given."));
 }
 
 bool IsOperand(py::handle object) {

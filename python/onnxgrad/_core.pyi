@@ -2,6 +2,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar, TypeAlias, overload
 
+from numpy.typing import ArrayLike
+
 _Operand: TypeAlias = Value | float | Sequence[int]
 _Attribute: TypeAlias = (
     float | str | bytes | DType | Sequence[float] | Sequence[str] | OpaqueAttribute
@@ -168,6 +170,67 @@ def ZerosLike(like: Value) -> Value: ...
 def ReshapeLike(x: Value, like: Value) -> Value: ...
 def SumLike(x: Value, like: Value) -> Value: ...
 
+class Forward:
+    def builder(self) -> Builder: ...
+    def outputs(self) -> list[Value]: ...
+    def output(self, index: int = 0) -> Value: ...
+    def tensor(self, name: str) -> Value: ...
+    def Input(self, name: str, type: Type) -> Value: ...
+    def InputLike(self, name: str, like: Value) -> Value: ...
+    def LabelsFor(self, name: str, scores: Value, class_axis: int = -1) -> Value: ...
+    def Output(self, name: str, value: Value) -> None: ...
+
+def CrossEntropyLoss(
+    scores: Value,
+    labels: Value,
+    *,
+    class_axis: int = -1,
+    ignored_labels: Sequence[int] | None = None,
+    class_weights: Value | ArrayLike | None = None,
+    label_smoothing: float = 0.0,
+    reduction: str = "mean",
+) -> Value: ...
+def CausalLmLoss(
+    scores: Value,
+    labels: Value,
+    *,
+    class_axis: int = -1,
+    ignored_labels: Sequence[int] | None = None,
+    class_weights: Value | ArrayLike | None = None,
+    label_smoothing: float = 0.0,
+    reduction: str = "mean",
+) -> Value: ...
+def MseLoss(prediction: Value, target: Value, *, reduction: str = "mean") -> Value: ...
+def L1Loss(prediction: Value, target: Value, *, reduction: str = "mean") -> Value: ...
+def BceWithLogitsLoss(
+    logits: Value,
+    target: Value,
+    *,
+    reduction: str = "mean",
+    weight: Value | ArrayLike | None = None,
+    pos_weight: Value | ArrayLike | None = None,
+) -> Value: ...
+def DefaultClassAxis(scores: Sequence[Dim | int], /) -> int: ...
+def AdamWOptimizer(
+    learning_rate: Value,
+    step: Value,
+    parameters: Value,
+    gradients: Value,
+    first_moments: Value,
+    second_moments: Value,
+    betas: tuple[float, float],
+    eps: float,
+    weight_decay: float,
+    bias_correction: bool,
+    /,
+) -> Value: ...
+def SgdOptimizer(learning_rate: Value, parameters: Value, gradients: Value, /) -> Value: ...
+def ClipGradNorm(gradients: Value, max_norm: float, /) -> Value: ...
+def SequenceType(dtype: DType | int, /) -> Type: ...
+def build_model(
+    inputs: Sequence[tuple[str, Type]], body: Callable[..., Value], opset: int, /
+) -> bytes: ...
+
 class Report:
     class Entry:
         name: str
@@ -179,6 +242,7 @@ class Report:
     class File:
         name: str
         size: int
+        content: bytes
 
     target: str
     opset: int
@@ -207,8 +271,21 @@ REDUCTIONS: dict[str, object]
 OPTIMIZERS: dict[str, object]
 ADAMW_MODES: dict[str, object]
 
-def generate_from_file(model: Path, options: Options, rules: _Rules, /) -> Report: ...
-def generate_from_bytes(model: bytes, options: Options, rules: _Rules, /) -> Report: ...
+_Loss: TypeAlias = Callable[[Forward], Value] | None
+_Optimizer: TypeAlias = Callable[[Report], bytes] | None
+
+def generate_from_file(
+    model: Path, options: Options, rules: _Rules, loss: _Loss, optimizer: _Optimizer, /
+) -> Report: ...
+def generate_from_bytes(
+    model: bytes,
+    options: Options,
+    rules: _Rules,
+    loss: _Loss,
+    optimizer: _Optimizer,
+    origin: Path | None,
+    /,
+) -> Report: ...
 def infer_shapes(model: bytes, options: ShapeOptions, /) -> bytes: ...
 def version() -> str: ...
 

@@ -158,9 +158,9 @@ def generate_artifacts(
     source = as_model(model)
     rules = gradients.registered_rules()
     if isinstance(source, bytes):
-        report = _core.generate_from_bytes(source, options, rules)
+        report = _core.generate_from_bytes(source, options, rules, None, None, None)
     else:
-        report = _core.generate_from_file(source, options, rules)
+        report = _core.generate_from_file(source, options, rules, None, None)
 
     if ort_format and not dry_run:
         for file in report.files:

@@ -1,9 +1,15 @@
-"""The vocabulary of gradient rules. include/onnxgrad/builder.h documents it under these names."""
+"""The vocabulary of gradient rules and loss functions.
+
+include/onnxgrad/builder.h and blocks.h document it under these names.
+"""
 
 from onnxgrad._core import (
     Abs,
+    BceWithLogitsLoss,
     Cast,
+    CausalLmLoss,
     Concat,
+    CrossEntropyLoss,
     Differ,
     Equal,
     Exp,
@@ -11,11 +17,13 @@ from onnxgrad._core import (
     FullLike,
     Gather,
     IsFloat,
+    L1Loss,
     Log,
     MatMul,
     Max,
     MeanAll,
     Min,
+    MseLoss,
     Not,
     Op,
     Pow,
@@ -42,8 +50,11 @@ from onnxgrad._core import (
 
 __all__ = [
     "Abs",
+    "BceWithLogitsLoss",
     "Cast",
+    "CausalLmLoss",
     "Concat",
+    "CrossEntropyLoss",
     "Differ",
     "Equal",
     "Exp",
@@ -51,11 +62,13 @@ __all__ = [
     "FullLike",
     "Gather",
     "IsFloat",
+    "L1Loss",
     "Log",
     "MatMul",
     "Max",
     "MeanAll",
     "Min",
+    "MseLoss",
     "Not",
     "Op",
     "Pow",
