@@ -160,6 +160,8 @@ class Chooser {
   }
 
   std::string WhyNothingTrains(Value loss, const Values& candidates, const char* causes) const {
+    if (options_.requires_grad && options_.requires_grad->empty())
+      return "no tensor was chosen to get a gradient.";
     for (const Ports* outputs : {&forward_.kept, &forward_.outputs}) {
       if (outputs->size() != 1) continue;
       Value output = outputs->front().value;

@@ -8,3 +8,6 @@ endif()
 
 add_executable(custom_gradients custom_gradients/rules.cc)
 target_link_libraries(custom_gradients PRIVATE onnxgrad::onnxgrad)
+
+add_executable(custom_loss_example custom_loss/loss.cc)
+target_link_libraries(custom_loss_example PRIVATE onnxgrad::onnxgrad)

@@ -3,8 +3,9 @@
 //   options.custom_loss = [](onnxgrad::Forward& model) {
 //     const Value logits = model.output(0);
 //     const Value depth = model.output(1);
-//     return CrossEntropyLoss(logits, model.LabelsFor("labels", logits)) +
-//            0.1 * L1Loss(depth, model.InputLike("true_depth", depth));
+//     const Value labels = model.LabelsFor("labels", logits);
+//     const Value true_depth = model.InputLike("true_depth", depth);
+//     return CrossEntropyLoss(logits, labels) + 0.1 * L1Loss(depth, true_depth);
 //   };
 
 #ifndef ONNXGRAD_BLOCKS_H_

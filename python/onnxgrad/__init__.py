@@ -1,7 +1,7 @@
 """Turns a forward ONNX model into training artifacts."""
 
-from onnxgrad import _core, artifacts, errors, ops
-from onnxgrad._core import Backward, Builder, Dim, DType, Report, Type, Value
+from onnxgrad import _core, artifacts, errors, onnxblock, ops
+from onnxgrad._core import Backward, Builder, Dim, DType, Forward, Report, Type, Value
 from onnxgrad.checking import compare, verify
 from onnxgrad.errors import Error
 from onnxgrad.export import export_model
@@ -16,6 +16,7 @@ __all__ = [
     "DType",
     "Dim",
     "Error",
+    "Forward",
     "Report",
     "Type",
     "Value",
@@ -25,6 +26,7 @@ __all__ = [
     "export_model",
     "gradient",
     "infer_shapes",
+    "onnxblock",
     "ops",
     "remove_gradient",
     "scoped_gradients",

@@ -60,8 +60,12 @@ def as_model(model: onnx.ModelProto | StrPath) -> bytes | Path:
     """The bytes of a ModelProto, or the path of a file."""
     if not isinstance(model, onnx.ModelProto):
         return as_path("model", model, "an onnx.ModelProto or a path")
+    return serialize(model)
+
+
+def serialize(model: onnx.ModelProto) -> bytes:
     try:
-        return model.SerializeToString()
+        return bytes(model.SerializeToString())
     except (EncodeError, ValueError) as error:
         raise LimitError(
             "the ModelProto cannot be serialized; the limit is 2 GiB. Save it with "

@@ -1,18 +1,23 @@
 """Takes the place of onnxruntime.training.artifacts."""
 
 import enum
+import functools
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Literal
 
 import onnx
 
 from onnxgrad import _core, _ort_format, gradients
-from onnxgrad._arguments import StrPath, as_list, as_model, as_path, assign, choice, wrong_type
-from onnxgrad.errors import FileAccessError, GenerationWarning, OptionError
+from onnxgrad._arguments import StrPath, as_list, as_path, assign, choice, wrong_type
+from onnxgrad.errors import GenerationWarning, OptionError
+from onnxgrad.onnxblock import Block, _artifacts, _weights, model_accessor, optim
 
 __all__ = ["LossType", "OptimType", "generate_artifacts"]
+
+LossFunction = Callable[[_core.Forward], _core.Value]
 
 
 class LossType(enum.Enum):
@@ -43,8 +48,8 @@ def generate_artifacts(
     model: onnx.ModelProto | StrPath,
     requires_grad: Iterable[str] | None = None,
     frozen_params: Iterable[str] | None = None,
-    loss: LossType | StrPath | None = None,
-    optimizer: OptimType | str | None = None,
+    loss: LossType | Block | LossFunction | StrPath | None = None,
+    optimizer: OptimType | Block | str | None = None,
     artifact_directory: StrPath | None = None,
     prefix: str = "",
     ort_format: bool = False,
@@ -62,6 +67,7 @@ def generate_artifacts(
     eps: float | None = None,
     weight_decay: float | None = None,
     adamw_mode: Literal["onnxblock", "torch"] | None = None,
+    bias_correction: bool | None = None,
     momentum: float | None = None,
     clip_grad_norm: float | None = None,
     custom_grads: StrPath | Iterable[StrPath] | None = None,
@@ -85,16 +91,18 @@ def generate_artifacts(
         model: A ModelProto that holds its weights, or the path of a model. It is not changed.
         requires_grad: Names, globs or "@FILE" of what to train. None trains every parameter.
         frozen_params: The same for what not to train. An entry that matches nothing only warns.
-        loss: A LossType, a spelling such as "causal-lm", or the path of an ONNX model. With None,
-            the model's first output is the loss.
-        optimizer: An OptimType, "adamw" or "sgd". With None, no optimizer model is written.
+        loss: A LossType, a spelling such as "causal-lm", a Block, a function of an
+            onnxgrad.Forward, or the path of an ONNX model. With None, the model's first output is
+            the loss.
+        optimizer: An OptimType, "adamw", "sgd" or a Block. With None, there is no optimizer model.
         artifact_directory: Where to write; by default the working directory.
         prefix: Goes before each file name.
         ort_format: Also converts each model to .ort, with the installed onnxruntime.
         custom_op_library: Kernels that the conversion to .ort needs. Gradients need none.
         additional_output_names: Tensors to return after the loss.
         nominal_checkpoint: Also writes a checkpoint without the weights' data.
-        loss_input_names: The tensor that the loss reads, and optionally its target.
+        loss_input_names: The tensor that the loss reads, and optionally its target. A Block or a
+            function gets any number; by default all outputs.
 
     Returns:
         The report, whose str() is what the CLI prints.
@@ -102,8 +110,10 @@ def generate_artifacts(
     Raises:
         onnxgrad.Error: One of the subclasses in onnxgrad.errors.
     """
-    if optimizer is None or isinstance(optimizer, OptimType):
-        optimizer = _OPTIMIZER_SPELLINGS[optimizer]
+    if isinstance(loss, type):
+        raise wrong_type("loss", "an instance, not a class", loss)
+    additional_output_names = as_list("additional_output_names", additional_output_names)
+    loss_input_names = as_list("loss_input_names", loss_input_names)
     if isinstance(custom_grads, str | os.PathLike):
         custom_grads = [custom_grads]
     if dim is not None and not isinstance(dim, Mapping):
@@ -113,29 +123,33 @@ def generate_artifacts(
     )
 
     options = _core.Options()
-    _choose_loss(options, loss)
+    build_optimizer = _choose_optimizer(
+        options,
+        optimizer,
+        target,
+        betas=betas,
+        eps=eps,
+        weight_decay=weight_decay,
+        adamw_mode=choice("adamw_mode", adamw_mode, _core.ADAMW_MODES),
+        bias_correction=bias_correction,
+        momentum=momentum,
+        clip_grad_norm=clip_grad_norm,
+    )
     assign(
         options,
         requires_grad=as_list("requires_grad", requires_grad),
         frozen_params=as_list("frozen_params", frozen_params),
         allow_unknown_frozen=True,
-        optimizer=choice("optimizer", optimizer, _core.OPTIMIZERS),
+        allow_no_parameters=requires_grad is None and optimizer is None,
         artifact_directory=directory,
         prefix=prefix,
-        additional_output_names=as_list("additional_output_names", additional_output_names),
+        additional_output_names=additional_output_names,
         nominal_checkpoint=nominal_checkpoint,
-        loss_input_names=as_list("loss_input_names", loss_input_names),
         target=choice("target", target, _core.TARGETS),
         class_axis=class_axis,
         ignore_index=ignore_index,
         label_smoothing=label_smoothing,
         reduction=choice("reduction", reduction, _core.REDUCTIONS),
-        betas=betas,
-        eps=eps,
-        weight_decay=weight_decay,
-        adamw_mode=choice("adamw_mode", adamw_mode, _core.ADAMW_MODES),
-        momentum=momentum,
-        clip_grad_norm=clip_grad_norm,
         custom_grads=as_list("custom_grads", custom_grads),
         stop_gradient=as_list("stop_gradient", stop_gradient),
         dim=None if dim is None else dict(dim),
@@ -149,18 +163,28 @@ def generate_artifacts(
         no_fuse=no_fuse,
         dry_run=dry_run,
     )
-    library = None if custom_op_library is None else as_path("custom_op_library", custom_op_library)
-    if library is not None and not os.path.isfile(library):
-        raise FileAccessError(f"the custom_op_library {str(library)!r} is no file")
+    library = model_accessor.current_library()
+    if custom_op_library is not None:
+        library = model_accessor.existing_library(custom_op_library)
     if ort_format:
         _ort_format.require_runtime(target)
 
-    source = as_model(model)
-    rules = gradients.registered_rules()
-    if isinstance(source, bytes):
-        report = _core.generate_from_bytes(source, options, rules, None, None, None)
+    if isinstance(loss, Block):
+        accessor, results = _artifacts.add_loss(model, loss, loss_input_names)
+        assign(options, additional_output_names=[*results[1:], *(additional_output_names or ())])
+        report = _generate(
+            accessor, options, lambda forward: forward.tensor(results[0]), build_optimizer
+        )
     else:
-        report = _core.generate_from_file(source, options, rules, None, None)
+        assign(options, loss_input_names=loss_input_names)
+        if not callable(loss):
+            _choose_loss(options, loss)
+        source = (
+            model_accessor.ModelAccessor(model)
+            if isinstance(model, onnx.ModelProto)
+            else as_path("model", model, "an onnx.ModelProto or a path")
+        )
+        report = _generate(source, options, loss if callable(loss) else None, build_optimizer)
 
     if ort_format and not dry_run:
         for file in report.files:
@@ -171,13 +195,60 @@ def generate_artifacts(
     return report
 
 
+def _generate(
+    model: model_accessor.ModelAccessor | Path,
+    options: _core.Options,
+    loss: LossFunction | None,
+    optimizer: Callable[[_core.Report], bytes] | None,
+) -> _core.Report:
+    rules = gradients.registered_rules()
+    if isinstance(model, Path):
+        return _core.generate_from_file(model, options, rules, loss, optimizer)
+    with _weights.serialized(model.model, model.origin) as (content, origin):
+        return _core.generate_from_bytes(content, options, rules, loss, optimizer, origin)
+
+
+def _choose_optimizer(
+    options: _core.Options,
+    optimizer: OptimType | Block | str | None,
+    target: str,
+    **settings: object,
+) -> Callable[[_core.Report], bytes] | None:
+    """Sets the options, and returns what builds the model of an optimizer that is the user's."""
+    build = None
+    if isinstance(optimizer, Block):
+        block = optimizer
+        if given := [name for name, value in settings.items() if value is not None]:
+            raise OptionError(
+                f"{given[0]} does not apply to an optimizer block. Set it in the block."
+            )
+        if not hasattr(block, "to_model_proto"):
+            raise wrong_type(
+                "optimizer", "a block with to_model_proto, such as a ForwardBlock", block
+            )
+        own = block._as_options() if isinstance(block, optim.AdamW | optim.SGD) else None
+        if own is not None:
+            optimizer, settings = "adamw" if isinstance(block, optim.AdamW) else "sgd", own
+        elif target == "standard":
+            raise OptionError(
+                "an optimizer block of your own builds a model for target 'ort'. For 'standard', "
+                "give optim.AdamW or optim.SGD, with at most ClipGradNorm."
+            )
+        else:
+            optimizer, build = None, functools.partial(_artifacts.build_optimizer, block)
+    if optimizer is None or isinstance(optimizer, OptimType):
+        optimizer = _OPTIMIZER_SPELLINGS[optimizer]
+    assign(options, optimizer=choice("optimizer", optimizer, _core.OPTIMIZERS), **settings)
+    return build
+
+
 def _choose_loss(options: _core.Options, loss: LossType | StrPath | None) -> None:
     if loss is None or isinstance(loss, LossType):
         loss = _LOSS_SPELLINGS[loss]
     if isinstance(loss, str) and loss in _core.LOSSES:
         assign(options, loss=_core.LOSSES[loss])
         return
-    path = as_path("loss", loss, "a LossType, its spelling or a path")
+    path = as_path("loss", loss, "a LossType, its spelling, a Block, a function or a path")
     if not os.path.exists(path):
         spellings = ", ".join(map(repr, _core.LOSSES))
         raise OptionError(f"the loss {str(path)!r} is neither a file nor one of {spellings}")
