@@ -107,7 +107,9 @@ def optimizer_subclass(artifacts, onnxblock):
             sequences = ["params", "gradients", "first_order_moments", "second_order_moments"]
             inputs.extend(helper.make_tensor_sequence_value_info(s, 1, None) for s in sequences)
             rate = onnxblock.blocks.Mul()("learning_rate", onnxblock.blocks.Constant(0.5)())
-            return onnxblock.optim.optim.AdamWOptimizer(eps=1e-4)(rate, "step", *sequences)
+            flag = onnxblock.optim.optim.AdamWOptimizer(eps=1e-4)(rate, "step", *sequences)
+            self.base.graph.output.append(helper.make_tensor_value_info(flag, 9, [1]))
+            return flag
 
     artifacts.generate_artifacts(network(), ALL, [], artifacts.LossType.MSELoss, HalvedRate())
 
@@ -122,7 +124,7 @@ def weighted_sum_over_two_outputs(artifacts, onnxblock):
             second = onnxblock.loss.MSELoss()(hidden, target_name="features")
             return blocks.Add()(first, blocks.Mul()(blocks.Constant(0.3)(), second))
 
-    model = network(opset=12, outputs="float[batch, 3] y, float[batch, 5] hidden")
+    model = network(outputs="float[batch, 3] y, float[batch, 5] hidden")
     artifacts.generate_artifacts(model, ALL, [], TwoTerms(), artifacts.OptimType.SGD)
 
 
