@@ -58,7 +58,8 @@ class Pipeline {
                      ChooseParameters(arena_, rules, model_, record, adapters, forward, options_,
                                       roots, report_.warnings));
     RETURN_IF_ERROR(CheckRulesExist(rules, roots[0], graphs.parameters.differentiated()));
-    graphs.evaluation.SetRoots(ToEvalMode(arena_, forward.roots()));
+    graphs.evaluation.SetRoots(
+        ToEvalMode(arena_, forward.roots(), options_.target == Target::kOrt));
 
     RETURN_IF_ERROR(Enter("differentiating"));
     RETURN_IF_ERROR(AddBackwardPass(rules, std::move(roots), graphs));

@@ -7,19 +7,23 @@
 namespace onnxgrad {
 namespace {
 
-Values Run(Arena& arena, const Values& roots, size_t first_id) {
-  const auto hook = [&arena](const Node& node, const Node&) -> std::optional<Values> {
+Values Run(Arena& arena, const Values& roots, size_t first_id, bool keeps_dropout) {
+  const auto hook = [&](const Node& node, const Node&) -> std::optional<Values> {
     const NodeView n = View(node);
     if (node.call) {
       const size_t first_new = arena.node_count();
-      return Run(arena, ExpandNode(node), first_new);
+      return Run(arena, ExpandNode(node), first_new, keeps_dropout);
     }
     const Arena::Origin origin(arena, node.name, [&node] { return Describe(node); });
-    if (node.Is("Dropout"))
-      return Values{n.x(), Full(n.builder(), {ShapeOf(n.x())}, 1, DType::kBool)};
+    if (node.Is("Dropout")) {
+      Node idle = node;
+      idle.inputs = {n.x(), n.x(1), Value()};
+      const Value y = keeps_dropout ? arena.NewNode(idle, {n.y().type()})->outputs[0] : n.x();
+      return Values{y, Full(n.builder(), {ShapeOf(n.x())}, 1, DType::kBool)};
+    }
     if (!node.Is("BatchNormalization") || n.Int("training_mode") == 0) return std::nullopt;
     Attributes attributes = node.attributes;
-    attributes.erase("training_mode");
+    attributes.insert_or_assign("training_mode", 0);
     return Values{Op(node.op_type, {node.inputs.begin(), node.inputs.end()}, attributes), n.x(3),
                   n.x(4)};
   };
@@ -28,6 +32,8 @@ Values Run(Arena& arena, const Values& roots, size_t first_id) {
 
 }  // namespace
 
-Values ToEvalMode(Arena& arena, const Values& roots) { return Run(arena, roots, 0); }
+Values ToEvalMode(Arena& arena, const Values& roots, bool keeps_dropout) {
+  return Run(arena, roots, 0, keeps_dropout);
+}
 
 }  // namespace onnxgrad

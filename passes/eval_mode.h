@@ -7,7 +7,9 @@
 
 namespace onnxgrad {
 
-Values ToEvalMode(Arena& arena, const Values& roots);
+// With `keeps_dropout`, a Dropout stays as a node whose training_mode input is blank, which is the
+// form of ONNX Runtime's own eval models. Otherwise it goes.
+Values ToEvalMode(Arena& arena, const Values& roots, bool keeps_dropout = false);
 
 }  // namespace onnxgrad
 

@@ -447,3 +447,17 @@ def test_refusals(options, error, blame, tmp_path):
     with pytest.raises(error, match=blame):
         generate_artifacts(**{"model": model} | options)
     assert not contents(tmp_path)
+
+
+def test_eval_model_has_onnxblocks_form():
+    graph = """g (float[batch, 3] x) => (float[batch, 3] y) <bool on = {1}> {
+        h, m, v = BatchNormalization<training_mode = 1>(x, scale, b, mean, variance)
+        y = Dropout(h, "", on)
+    }"""
+    weights = {"scale": PER_CLASS, "b": B, "mean": B, "variance": PER_CLASS}
+    generate_artifacts(build_model(graph, weights), loss="mse", additional_output_names=["y"])
+    nodes = {node.op_type: node for node in onnx.load("eval_model.onnx").graph.node}
+    assert nodes["Dropout"].input[2] == ""
+    assert helper.get_node_attr_value(nodes["BatchNormalization"], "training_mode") == 0
+    y = run("eval_model.onnx", weights | {"x": TARGET, "target": TARGET})["y"]
+    assert_close(y, (TARGET - B) / np.sqrt(PER_CLASS + 1e-5) * PER_CLASS + B)
