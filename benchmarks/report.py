@@ -154,11 +154,13 @@ def _steps(results: Results, target: str, peer: str, peer_title: str) -> str:
             *(_time(_figure(results, key, "update_seconds")) for key in (theirs, ours)),
             *(_size(_figure(results, key, "peak_bytes")) for key in (theirs, ours)),
             _number(_ratio(results, ours, theirs, "peak_bytes")),
+            *(_size(_figure(results, key, "loaded_bytes")) for key in (theirs, ours)),
         ]
 
     header = ["Workload", "Input", peer_title, "onnxgrad", "Ratio"]
     header += [f"Update, {peer_title}", "Update, onnxgrad"]
     header += [f"Peak, {peer_title}", "Peak, onnxgrad", "Ratio"]
+    header += [f"Before a step, {peer_title}", "Before a step, onnxgrad"]
     rows = ([w.title, w.batch, *cells(w.name)] for w in WORKLOADS.values())
     return _table(f"Training step, target `{target}`", header, rows, labels=2)
 

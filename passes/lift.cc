@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "blocks/indexing.h"
 #include "blocks/nodes.h"
 #include "ir/dtype.h"
 #include "ir/rewrite.h"
 #include "onnx/onnx_pb.h"
 #include "passes/expand.h"
+#include "shape/einsum.h"
 
 namespace onnxgrad {
 namespace {
@@ -25,6 +27,7 @@ class Lifter {
       const Arena::Origin origin(arena_, node_.name, [this] { return Describe(node_); });
       MoveAttributesToInputs();
       UpdateAttributes();
+      if (node_.Is("Einsum")) BroadcastEinsumOperands();
       if (std::optional<Values> outputs = Respell()) return *std::move(outputs);
     }
     if (arena_.faults().size() > faults) return {arena_.Poison()};
@@ -120,6 +123,26 @@ class Lifter {
             Flat(Expand(Unsqueeze(n_.x(i), {1}), {groups, SizeOf(n_.x(), 1) / groups}));
       }
       node_.opset = 21;
+    }
+  }
+
+  // ONNX's inference takes the size of a letter from its first use, even if that one broadcasts.
+  void BroadcastEinsumOperands() {
+    if (!std::ranges::all_of(node_.inputs, [](Value x) { return x && x.has_rank(); })) return;
+    const std::optional<EinsumEquation> equation = ParseEinsum(n_);
+    if (!equation) return;
+    for (const char letter : equation->output) {
+      if (!absl::StrContains(n_.String("equation"), letter)) continue;  // Part of an ellipsis.
+      std::vector<std::pair<Value*, int64_t>> uses;
+      for (size_t i = 0; i < node_.inputs.size(); ++i) {
+        const size_t axis = equation->inputs[i].find(letter);
+        if (axis != std::string::npos) uses.emplace_back(&node_.inputs[i], axis);
+      }
+      const auto [first, first_axis] = uses.front();
+      for (const auto& [other, axis] : uses) {
+        if (!first->dim(first_axis).Is(1) || other->dim(axis).Is(1)) continue;
+        *first = Expand(*first, {SizeOf(*other, axis), Ints(first->rank() - first_axis - 1, 1)});
+      }
     }
   }
 

@@ -7,6 +7,7 @@
 #include "ir/schema.h"
 #include "passes/expand.h"
 #include "passes/lift.h"
+#include "passes/windows_in_doubt.h"
 
 namespace onnxgrad {
 namespace {
@@ -24,6 +25,8 @@ class Lowering {
   std::optional<Values> Visit(const Node& node) {
     if (AnyPoisoned(node.inputs)) return std::nullopt;
     const size_t first_new = arena_.node_count();
+    if (const std::optional<Values> padded = SpellOutSamePadding(node))
+      return Run(*padded, first_new);
     const Schema* newest = node.domain.empty() ? arena_.schemas().Find(node) : nullptr;
     if (newest == nullptr || node.call) {
       const std::optional<Values> expanded = node.call ? ExpandNode(node) : TryExpand(node);
@@ -36,7 +39,10 @@ class Lowering {
       const bool changed =
           &schema->proto() != &newest->proto() && Downgrade(*schema, *newest, older);
       obstacle = Obstacle(*schema, older);
-      if (!obstacle) return changed ? std::optional(Place(std::move(older))) : std::nullopt;
+      if (!obstacle) {
+        if (std::optional<Values> cut = DropWindowsInPadding(older)) return cut;
+        return changed ? std::optional(Place(std::move(older))) : std::nullopt;
+      }
     }
     if (const std::optional<Values> expanded = TryExpand(node)) return Run(*expanded, first_new);
     const std::string origin = node.generated ? Text(", made for ", Quote(node.name), ",") : "";
@@ -95,6 +101,8 @@ class Lowering {
         (before(28, "Mod") && n.Int("fmod") == 0 && IsFloat(n.x().dtype())) ||
         (before(29, "HammingWindow") && node.opset >= 29);
     if (newer_meaning) return "it has another meaning there";
+    // onnxruntime has no Swish after opset 24, and ONNX's checker fails on the other's default axes.
+    if (node.Is("Swish") || node.Is("MeanVarianceNormalization")) return "runtimes cannot load it";
     if (node.Is("BatchNormalization") && n.Int("training_mode") != 0 &&
         !options_.updates_statistics_in_place) {
       return "it would overwrite its inputs";

@@ -72,6 +72,23 @@ LOOPS = [
             (np.int64(3), FALSE, "y", 21),
         ]
     ),
+    *(
+        # No row is read, so the stack of the rows' gradients is empty.
+        Case(
+            """y = Loop(n, "", h0) <body = add_rows (int64 i, bool c, h) => (bool d, h2) {
+                d = Identity(c)  row = Gather(x, i)  h2 = Mul(h, row) }>""",
+            n=n,
+            h0=(2,),
+            x=(rows, 2),
+            oracle=lambda h0, x, n: h0 * x[:n].prod(0),
+        )
+        for n, rows in [
+            (np.int64(0), 3),
+            (np.int64(0), 0),
+            (Fixed(np.int64(0)), 3),
+            (np.int64(2), 3),
+        ]
+    ),
     Case(
         """y = Loop("", go, x) <body = until_small (int64 i, bool c, h) => (bool d, h2) {
             s = Sigmoid(W)  h2 = Mul(h, s)  size = ReduceL1<keepdims=0>(h2)
@@ -94,7 +111,8 @@ LOOPS = [
     ),
     Case(
         """y, z = Loop(n, "", zero, zero) <body = lag (int64 i, bool c, a, b) => (bool d, a2, b2) {
-            d = Identity(c)  row = Gather(x, i)  a2 = Add(a, b)  t = Tanh(a)  b2 = Add(t, row) }>""",
+            d = Identity(c)  row = Gather(x, i)  a2 = Add(a, b)  t = Tanh(a)
+            b2 = Add(t, row) }>""",
         n=np.int64(4),
         zero=[0.0, 0.0],
         x=(4, 2),
@@ -146,6 +164,15 @@ SCANS = [
             ("scan_output_directions=[1], scan_output_axes=[-1], ", (3, 2), "y all", 16),
             ("scan_input_axes=[1], scan_input_directions=[1], ", (2, 3), "y all", 21),
         ]
+    ),
+    Case(
+        "y, all = Scan<scan_input_directions=[1], scan_output_directions=[1], num_scan_inputs=1, "
+        f"{SCAN_BODY}>(h0, x)",
+        h0=(2,),
+        x=(0, 2),
+        W=(2,),
+        outputs="y all",
+        oracle=lambda h0, x, W: (h0, x),
     ),
     Case(
         """y = Scan<num_scan_inputs=2, body = pairs (a, i) => (out) {

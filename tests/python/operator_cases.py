@@ -34,8 +34,8 @@ ELEMENTWISE = [
     *each(
         "y = $(x)",
         "Abs Neg Exp Sin Cos Sinh Cosh Atan Asinh Tanh Sigmoid Relu Softplus Softsign Mish "
-        "Identity HardSwish HardSigmoid HardSigmoid<alpha=0.7,beta=0.3> Elu Elu<alpha=0.4> Selu Celu "
-        "Selu<alpha=1.2,gamma=0.8> Celu<alpha=2.0> LeakyRelu LeakyRelu<alpha=-0.3> Shrink "
+        "Identity HardSwish HardSigmoid HardSigmoid<alpha=0.7,beta=0.3> Elu Elu<alpha=0.4> Selu "
+        "Selu<alpha=1.2,gamma=0.8> Celu Celu<alpha=2.0> LeakyRelu LeakyRelu<alpha=-0.3> Shrink "
         "Shrink<bias=0.2,lambd=0.8> ThresholdedRelu ThresholdedRelu<alpha=-0.5> "
         'Gelu<approximate="tanh">',
         " ",
@@ -62,10 +62,11 @@ ELEMENTWISE = [
     Case("y = Dropout(x)", x=(2, 3)),
     Case("y = Dropout(x, r, t)", x=(2, 3), r=Fixed(np.float32(0.5)), t=np.bool_(False)),
     Case(
-        "y = Range(start, limit, delta)",
-        start=np.float32(0.3),
-        limit=np.float32(2.5),
-        delta=np.float32(0.5),
+        # Scalar weights would be refused, since the length of y is inferred from them.
+        "start = Squeeze(a) limit = Squeeze(b) delta = Squeeze(c) y = Range(start, limit, delta)",
+        a=np.float32([0.3]),
+        b=np.float32([2.5]),
+        c=np.float32([0.5]),
     ),
 ]
 
@@ -385,6 +386,11 @@ CONVOLUTIONS = [
         past=(1, 2, 4),
         outputs="y s",
         opset=29,
+        # onnx.reference takes silu in float32, which is too coarse for finite differences.
+        oracle=lambda x, W, B, past: (
+            F.silu(F.conv1d(torch.cat([past, x], 2), W, B, dilation=2, groups=2)),
+            torch.cat([past, x], 2)[..., -4:],
+        ),
     ),
 ]
 
@@ -422,6 +428,60 @@ POOLING = [
         "y = MaxUnpool<kernel_shape=[2,2],strides=[2,2]>($)",
         "p, i | p, i, s",
         x=spaced(2, 2, 4, 4),
+        oracle=ORT,
+    ),
+]
+
+
+def same_padded(x, mode, reach, stride):
+    """TensorFlow's padding of the last axis, which is never negative."""
+    total = max((x.shape[-1] - 1) // stride * stride + reach - x.shape[-1], 0)
+    before = total // 2 if mode == "SAME_UPPER" else total - total // 2
+    return F.pad(x, (before, total - before))
+
+
+def same_padding_cases(mode, stride, dilation, length):
+    window = f'auto_pad="{mode}",kernel_shape=[2],strides=[{stride}],dilations=[{dilation}]'
+    x = (2, 2, length)
+
+    def taps(x):
+        padded = same_padded(x, mode, dilation + 1, stride)
+        return padded.unfold(-1, dilation + 1, stride)[..., ::dilation]
+
+    return [
+        Case(
+            f"y = Conv<{window}>(x, W)",
+            x=x,
+            W=(3, 2, 2),
+            oracle=lambda x, W: torch.einsum("ncik,ock->noi", taps(x), W),
+        ),
+        Case(
+            f"y = AveragePool<{window}>(x)",
+            x=x,
+            oracle=lambda x: taps(x).sum(-1) / taps(torch.ones_like(x)).sum(-1),
+        ),
+        Case(
+            f"y = AveragePool<count_include_pad=1,{window}>(x)",
+            x=x,
+            oracle=lambda x: taps(x).mean(-1),
+        ),
+        Case(f"y = LpPool<{window}>(x)", x=x, oracle=lambda x: taps(x).norm(dim=-1)),
+    ]
+
+
+# onnxruntime's kernels shift their windows here, each in its own way, or ignore the dilation.
+SAME_PADDING = [
+    *same_padding_cases("SAME_UPPER", stride=6, dilation=1, length=12),
+    *same_padding_cases("SAME_LOWER", stride=6, dilation=1, length=12),
+    *same_padding_cases("SAME_LOWER", stride=6, dilation=1, length=13),
+    *same_padding_cases("SAME_UPPER", stride=3, dilation=1, length=6),
+    *same_padding_cases("SAME_LOWER", stride=3, dilation=1, length=6),
+    *same_padding_cases("SAME_UPPER", stride=1, dilation=3, length=7),
+    *each(
+        'y = ConvTranspose<auto_pad="$",strides=[5]>(x, W)',
+        "SAME_UPPER | SAME_LOWER",
+        x=(1, 2, 3),
+        W=(2, 1, 2),
         oracle=ORT,
     ),
 ]
@@ -780,6 +840,7 @@ OPERATOR_CASES = [
     *INDEXING,
     *CONVOLUTIONS,
     *POOLING,
+    *SAME_PADDING,
     *RESIZING,
     *NORMALIZATIONS,
     *ATTENTION,
