@@ -49,6 +49,13 @@ target_link_libraries(onnxgrad_objects PUBLIC
   ONNX::onnx ONNX::onnx_proto absl::statusor absl::strings absl::str_format absl::flat_hash_map
   absl::flat_hash_set absl::node_hash_map Eigen3::Eigen nlohmann_json::nlohmann_json
   onnxgrad_checkpoint_schema)
+if(ONNXGRAD_SANITIZE)
+  # These builds are barely optimised, so much of their time goes into parsing other libraries.
+  target_precompile_headers(onnxgrad_objects PRIVATE
+    <algorithm> <deque> <filesystem> <functional> <map> <set> <span> <variant>
+    <absl/container/flat_hash_map.h> <absl/container/flat_hash_set.h> <absl/status/statusor.h>
+    <absl/strings/str_cat.h> <onnx/onnx_pb.h>)
+endif()
 
 add_library(onnxgrad SHARED)
 add_library(onnxgrad::onnxgrad ALIAS onnxgrad)

@@ -8,8 +8,11 @@ else()
 endif()
 
 if(SKBUILD)
-  set_target_properties(_core PROPERTIES INSTALL_RPATH "${origin}")
+  set_target_properties(onnxgrad _core PROPERTIES INSTALL_RPATH "${origin}")
   install(TARGETS onnxgrad _core LIBRARY DESTINATION onnxgrad)
+  if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+    include(cmake/BundleLibraries.cmake)
+  endif()
 
   # pip moves the CLI to bin/, from where the package lies here in each of its layouts on Unix.
   find_package(Python REQUIRED COMPONENTS Interpreter)

@@ -257,6 +257,34 @@ bool IsClampOf(const Dim& clamped, const Dim& dim) {
          ((Same(atom->a, dim) && AtMost(2, atom->b)) || (Same(atom->b, dim) && AtMost(2, atom->a)));
 }
 
+// Simplifies max(a, b) + min(c, d) where both switch at the same point, as the lengths of x[k:]
+// and x[:k] do when a roll joins them again.
+Dim JoinComplements(const Dim& sum) {
+  const Dim::Expression* expression = DimAccess::Get(sum);
+  if (expression == nullptr) return sum;
+  const auto is_sole = [](const Term& term, Kind kind) {
+    return term.factors.size() == 1 && term.factors[0]->kind == kind;
+  };
+  for (const Term& p : expression->terms) {
+    if (!is_sole(p, Kind::kMax)) continue;
+    for (const Term& q : expression->terms) {
+      if (!is_sole(q, Kind::kMin) || q.coefficient != p.coefficient) continue;
+      const Atom& max = *p.factors[0];
+      const Atom& min = *q.factors[0];
+      for (const auto& [with_a, with_b] : {std::pair(min.a, min.b), std::pair(min.b, min.a)}) {
+        const Dim joined = (max.a + with_a) * p.coefficient;
+        if (!Same(joined, (max.b + with_b) * p.coefficient)) continue;
+        Terms terms = TermsOf(joined);
+        for (const Term& other : expression->terms) {
+          if (&other != &p && &other != &q) terms.push_back(other);
+        }
+        return FromTerms(std::move(terms));
+      }
+    }
+  }
+  return sum;
+}
+
 bool Absorbs(const Dim& result, const Dim& operand) {
   if (Same(result, operand) || IsClampOf(operand, result)) return true;
   const Atom* atom = SoleAtom(result);
@@ -294,7 +322,7 @@ Dim operator+(const Dim& a, const Dim& b) {
   if (a.Is(0) || b.Is(0)) return a.Is(0) ? b : a;
   Terms terms = TermsOf(a);
   std::ranges::move(TermsOf(b), std::back_inserter(terms));
-  return FromTerms(std::move(terms));
+  return JoinComplements(FromTerms(std::move(terms)));
 }
 
 Dim operator-(const Dim& a, const Dim& b) { return a + b * -1; }

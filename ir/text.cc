@@ -150,7 +150,7 @@ std::vector<NameGroup> GroupNames(const std::vector<std::string>& names) {
 
 std::string Count(uint64_t count, const std::string& noun) {
   std::string digits = Text(count);
-  for (auto at = std::ssize(digits) - 3; at > 0; at -= 3) digits.insert(at, ",");
+  for (auto at = std::ssize(digits) - 3; at > 0; at -= 3) digits.insert(at, 1, ',');
   return Text(digits, " ", noun, count == 1 ? "" : "s");
 }
 

@@ -24,6 +24,15 @@ Dim Remainder(Shape input, const Shape& sizes) {
   return FloorDiv(Product(input), divisor);
 }
 
+// Whether the counts of elements differ, unless a symbolic dim that both shapes have is 0.
+bool CountsDiffer(Shape a, Shape b) {
+  for (Dim& dim : a) {
+    const auto twin = std::ranges::find_if(b, [&](const Dim& other) { return Same(dim, other); });
+    if (!dim.constant() && twin != b.end()) dim = *twin = 1;
+  }
+  return StaticDims(a) && StaticDims(b) && Differ(Product(a), Product(b));
+}
+
 void ReshapeShape(Inference& n) {
   std::optional<Shape>& shape = n.out().shape = n.Elements(1);
   if (!shape) return;
@@ -33,8 +42,7 @@ void ReshapeShape(Inference& n) {
   }
   const auto open = std::ranges::find_if(*shape, [](const Dim& dim) { return dim.Is(-1); });
   if (open != shape->end()) *open = n.x().has_rank() ? Remainder(n.x().shape(), *shape) : Dim();
-  if (n.x().has_rank() && Differ(Product(n.x().shape()), Product(*shape)) &&
-      StaticDims(n.x().shape()) && StaticDims(shape)) {
+  if (n.x().has_rank() && CountsDiffer(n.x().shape(), *shape)) {
     n.Fail(Text(Describe(n.x()), " cannot take the shape ", asked, " that ", Describe(n.x(1)),
                 " holds: the counts of elements differ. If the export fixed a size that --dim "
                 "contradicts, export again with that axis dynamic."));

@@ -1,6 +1,6 @@
 find_package(GTest REQUIRED)
 
-file(GLOB test_sources CONFIGURE_DEPENDS *_test.cc)
+file(GLOB test_sources CONFIGURE_DEPENDS *_test.cc ../fuzz/*_target.cc ../fuzz/*_targets.cc)
 add_executable(onnxgrad_tests ${test_sources})
 target_compile_definitions(onnxgrad_tests PRIVATE ONNXGRAD_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 # Optimising the tests would take longer than running them.

@@ -21,7 +21,7 @@ PATH=$root/.venv/bin:$PATH
 
 if [[ ! -f $build/CMakeCache.txt ]]; then
   cmake -S "$root" -B "$build" -G Ninja -DCMAKE_CXX_COMPILER="${CXX:-clang++}" \
-    -DCMAKE_BUILD_TYPE=Release -DCMAKE_CXX_FLAGS_RELEASE="-O1 -gline-tables-only -DNDEBUG" \
+    -DCMAKE_BUILD_TYPE=Release -DCMAKE_CXX_FLAGS_RELEASE="-O1 -g1 -DNDEBUG_SANITIZER" \
     -DONNXGRAD_BUILD_FUZZERS=ON -DONNXGRAD_SANITIZE=ON
 fi
 [[ -d $build/seeds ]] || python3 "$root/tests/fuzz/make_seeds.py" "$build/seeds"
