@@ -31,6 +31,24 @@ uint64_t InlineLimit(ArtifactModels& models, Target target) {
   return std::numeric_limits<uint64_t>::max();
 }
 
+// The model's data files that lie within the output folder, by their places there. ONNX's checker
+// refuses a file that has a second hard link.
+std::map<std::filesystem::path, std::string> DataInFolder(const ModelFile& source,
+                                                          const std::filesystem::path& folder) {
+  std::map<std::filesystem::path, std::string> found;
+  std::error_code error;
+  const std::filesystem::path root = std::filesystem::canonical(folder, error);
+  if (error) return found;
+  for (const std::filesystem::path& file : source.data_paths()) {
+    const std::filesystem::path relative = file.lexically_relative(root);
+    if (!relative.empty() && *relative.begin() != ".." &&
+        std::filesystem::hard_link_count(file, error) == 1) {
+      found[file] = relative.generic_string();
+    }
+  }
+  return found;
+}
+
 // The main file comes first.
 absl::StatusOr<std::vector<OutputFile>> CheckpointFiles(const Parameters& parameters,
                                                         const Options& options) {
@@ -67,12 +85,15 @@ absl::StatusOr<std::vector<OutputFile>> CheckpointFiles(const Parameters& parame
 
 absl::StatusOr<std::vector<OutputFile>> MakeFiles(ArtifactModels& models,
                                                   const Parameters& parameters,
+                                                  const ModelFile& source,
                                                   const SaveOptions& save_options,
                                                   const OptimizerSettings& optimizer,
                                                   const Options& options, Report& report) {
   std::vector<OutputFile> files;
   std::vector<ManifestModel> described;
   SharedWeights weights(options.prefix + kWeightsFile, InlineLimit(models, options.target));
+  const auto in_place = DataInFolder(source, options.output_directory);
+  for (const auto& [file, location] : in_place) weights.LeaveInPlace(file, location);
   for (const Model* model : models.all()) {
     ASSIGN_OR_RETURN(SavedModel saved, SaveModel(*model, save_options, weights));
     files.push_back({Text(options.prefix, model->name, "_model.onnx"), std::move(saved.content)});
@@ -93,6 +114,10 @@ absl::StatusOr<std::vector<OutputFile>> MakeFiles(ArtifactModels& models,
     ASSIGN_OR_RETURN(report.files[i].content, files[i].content.Read());
   }
 
+  for (const std::filesystem::path& file : weights.referenced()) {
+    ASSIGN_OR_RETURN(const Bytes data, Bytes::OfFile(file));
+    report.referenced_files.push_back({in_place.at(file), data.size()});
+  }
   OutputFile& manifest = files.emplace_back(OutputFile{options.prefix + "manifest.json", {}});
   manifest.content.Append(FormatManifest(report, options, optimizer, described,
                                          models.forward_outputs, checkpoints.front().name));
@@ -102,11 +127,13 @@ absl::StatusOr<std::vector<OutputFile>> MakeFiles(ArtifactModels& models,
 
 void WarnOfStaleFiles(const Options& options, Report& report) {
   std::vector<std::string> stale;
-  for (const char* optional : {"optimizer_model.onnx", kWeightsFile, kOrtCheckpoint,
-                               kOrtCheckpointData, kNominalCheckpoint, kSafetensors}) {
+  for (const char* optional :
+       {"optimizer_model.onnx", "step_model.onnx", kWeightsFile, kOrtCheckpoint, kOrtCheckpointData,
+        kNominalCheckpoint, kSafetensors}) {
     const std::string name = options.prefix + optional;
     std::error_code error;
     if (std::ranges::count(report.files, name, &Report::File::name) == 0 &&
+        std::ranges::count(report.referenced_files, name, &Report::File::name) == 0 &&
         std::filesystem::is_regular_file(options.output_directory / name, error)) {
       stale.push_back(name);
     }

@@ -7,12 +7,14 @@
 
 #include "artifacts/output_folder.h"
 #include "artifacts/targets.h"
+#include "ir/model_file.h"
 
 namespace onnxgrad {
 
 // The manifest comes last. Lists the files in `report`, whose other fields must be filled in.
 absl::StatusOr<std::vector<OutputFile>> MakeFiles(ArtifactModels& models,
                                                   const Parameters& parameters,
+                                                  const ModelFile& source,
                                                   const SaveOptions& save_options,
                                                   const OptimizerSettings& optimizer,
                                                   const Options& options, Report& report);

@@ -108,6 +108,10 @@ std::string FormatManifest(const Report& report, const Options& options,
   for (const Report::File& file : report.files)
     json["files"].push_back({{"name", file.name}, {"size", file.size}});
   if (!options.stop_gradient.empty()) json["stop_gradient"] = options.stop_gradient;
+  json["referenced_files"] = Json::array();
+  for (const Report::File& file : report.referenced_files) {
+    json["referenced_files"].push_back({{"name", file.name}, {"size", file.size}});
+  }
   return json.dump(1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";
 }
 

@@ -84,6 +84,7 @@ void CheckRelevance(const Options& options, Faults& faults) {
   needs("--momentum", options.momentum.has_value(), options.optimizer == OptimizerType::kSgd,
         "--optimizer sgd");
   needs("--weight-decay", options.weight_decay.has_value(), optimizes, "an --optimizer");
+  needs("--step-model", options.step_model, optimizes, "an --optimizer");
   needs("--clip-grad-norm", options.clip_grad_norm.has_value(), optimizes, "an --optimizer");
 }
 
@@ -96,6 +97,10 @@ void CheckTarget(const Options& options, Faults& faults) {
                        is_ort ? ", which is the newest that ONNX Runtime's training API loads. "
                                 "Newer ones need --target standard."
                               : "."));
+  }
+  if (is_ort && options.step_model) {
+    faults.Add(Refusal(
+        "ONNX Runtime's training API has no place for a --step-model. Use --target standard."));
   }
   if (!is_ort && options.nominal_checkpoint) {
     faults.Add(Refusal(

@@ -83,7 +83,9 @@ absl::StatusOr<ArtifactModels> LayOutForOrt(Arena& arena, const TrainingGraphs& 
   Model& training = models.training;
   for (Port& port : training.outputs) {
     // The runtime updates statistics in place only if the node's outputs are not the graph's.
-    if (ProducerIf(port.value, "BatchNormalization") != nullptr && OutputIndex(port.value) > 0) {
+    const Node* producer = Producer(port.value);
+    if (producer != nullptr && producer->op_type.starts_with("BatchNorm") &&
+        OutputIndex(port.value) > 0) {
       port.value = Max(port.value, port.value);
     }
   }

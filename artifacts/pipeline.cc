@@ -4,6 +4,7 @@
 
 #include "artifacts/adapters.h"
 #include "artifacts/files.h"
+#include "artifacts/finish.h"
 #include "artifacts/objective.h"
 #include "artifacts/options.h"
 #include "artifacts/running_statistics.h"
@@ -13,10 +14,8 @@
 #include "ir/schema.h"
 #include "onnxgrad/artifacts.h"
 #include "passes/eval_mode.h"
-#include "passes/lower.h"
 #include "passes/recognize.h"
 #include "passes/repeatable_randomness.h"
-#include "passes/simplify.h"
 #include "passes/stop_gradient.h"
 
 namespace onnxgrad {
@@ -67,7 +66,7 @@ class Pipeline {
     RETURN_IF_ERROR(Enter("lowering"));
     ASSIGN_OR_RETURN(ArtifactModels models, LayOut(graphs));
     models.forward_outputs = model_.outputs;
-    for (Model* model : models.all()) RETURN_IF_ERROR(Finish(*model));
+    RETURN_IF_ERROR(FinishAll(models));
     RETURN_IF_ERROR(Validate(models, graphs.parameters));
 
     RETURN_IF_ERROR(Enter("saving"));
@@ -139,7 +138,12 @@ class Pipeline {
   }
 
   absl::Status AddBackwardPass(const Rules& rules, Values roots, TrainingGraphs& graphs) {
-    roots = MakeRandomnessRepeatable(arena_, RecognizeComposites(arena_, roots));
+    const auto has_custom_rule = [&rules](const std::string& op_type) {
+      const Rule* rule = rules.Find("", op_type);
+      return rule != nullptr && rule->is_custom;
+    };
+    roots = RecognizeComposites(arena_, roots, {has_custom_rule, uses_kernels()});
+    roots = MakeRandomnessRepeatable(arena_, roots);
     if (options_.target == Target::kStandard) {
       roots = AppendUpdatedStatistics(arena_, roots, graphs.parameters.statistics);
       graphs.updated_statistics.assign(roots.begin() + std::ssize(graphs.training.outputs),
@@ -160,17 +164,30 @@ class Pipeline {
       report_.warnings.emplace_back("only inputs have gradients, so there is no optimizer model.");
       optimizer_.type = OptimizerType::kNone;
     }
-    return is_ort ? LayOutForOrt(arena_, graphs, optimizer_)
-                  : LayOutForStandard(arena_, graphs, optimizer_);
+    if (is_ort) return LayOutForOrt(arena_, graphs, optimizer_);
+    ArtifactModels models = LayOutForStandard(arena_, graphs, optimizer_);
+    if (!options_.step_model) return models;
+    if (!models.optimizer)
+      return Refusal("--step-model needs a parameter to update, but only inputs have gradients.");
+    models.step = StepModel(arena_, models.training, graphs.parameters.trainable, optimizer_);
+    return models;
   }
 
-  absl::Status Finish(Model& model) {
+  bool uses_kernels() const { return options_.target == Target::kOrt && !options_.no_fuse; }
+
+  absl::Status FinishAll(ArtifactModels& models) {
     const bool is_ort = options_.target == Target::kOrt;
-    const Values lowered = Lower(arena_, model.roots(),
-                                 {.opset = report_.opset, .updates_statistics_in_place = is_ort});
-    RETURN_IF_ERROR(Enter("simplifying"));
-    model.SetRoots(Simplify(arena_, lowered, model_.constants));
-    if (!is_ort) WarnOfUnknownOperators(model, report_.warnings);
+    const LowerOptions lowering = {.opset = report_.opset,
+                                   .updates_statistics_in_place = is_ort,
+                                   .keeps_kernels = uses_kernels()};
+    for (Model* model : models.all()) {
+      Finish(arena_, lowering, model_.constants, *model);
+      RETURN_IF_ERROR(Enter("simplifying"));
+      if (!is_ort) WarnOfUnknownOperators(*model, report_.warnings);
+    }
+    if (options_.recompute) AddRecomputation(arena_, models.training);
+    if (options_.recompute && models.step) AddRecomputation(arena_, *models.step);
+    report_.step_memory = EstimateStepMemory(models.training, optimizer_);
     return arena_.faults().status();
   }
 
@@ -197,7 +214,8 @@ class Pipeline {
     for (const auto& entry : files_.front()->proto().metadata_props())
       save_options.metadata.emplace(entry.key(), entry.value());
     ASSIGN_OR_RETURN(const std::vector<OutputFile> files,
-                     MakeFiles(models, parameters, save_options, optimizer_, options_, report_));
+                     MakeFiles(models, parameters, *files_.front(), save_options, optimizer_,
+                               options_, report_));
     std::vector<std::filesystem::path> inputs;
     for (const ModelFile::Ptr& file : files_)
       std::ranges::copy(file->paths(), std::back_inserter(inputs));

@@ -82,8 +82,14 @@ std::string FormatReport(const Report& report) {
     text += Text("Gradients of inputs:\n", Rows(report.input_gradients));
   if (!report.statistics.empty()) text += Weights("Running statistics", report.statistics);
   if (!report.constants.empty()) text += Weights("No parameters", report.constants);
+  if (report.step_memory)
+    text += Text("Memory of a training step: about ", ByteCount(*report.step_memory), "\n");
   text += report.dry_run ? "Files (a dry run; none was written):\n" : "Files:\n";
   for (const Report::File& file : report.files) text += Row(file.name, ByteCount(file.size));
+  if (!report.referenced_files.empty())
+    text += "Frozen weights are read from these, which must stay as they are:\n";
+  for (const Report::File& file : report.referenced_files)
+    text += Row(file.name, ByteCount(file.size));
   return text;
 }
 

@@ -1,5 +1,7 @@
 // Target `standard`: pure functions, whose state goes in as inputs and comes out as outputs.
 
+#include <algorithm>
+
 #include "artifacts/targets.h"
 #include "ir/dtype.h"
 #include "optim/update.h"
@@ -12,11 +14,9 @@ Port PortLike(Value like, const std::string& suffix, Value value, const char* ro
   return {like.def()->name + suffix, value, like.type(), role, like.def()->name};
 }
 
-}  // namespace
-
-Model StandardOptimizerModel(Arena& arena, const Values& trainable,
-                             const OptimizerSettings& settings) {
-  Model model{.name = "optimizer"};
+// Without `gradients`, they and the parameters become inputs of the model.
+void AddUpdate(Arena& arena, const Values& trainable, Values gradients,
+               const OptimizerSettings& settings, Model& model) {
   const auto add_input = [&](const std::string& name, const Type& type, const std::string& role,
                              const std::string& subject) {
     return model.inputs.emplace_back(MakePort(name, arena.NewInput(type), role, subject)).value;
@@ -25,17 +25,20 @@ Model StandardOptimizerModel(Arena& arena, const Values& trainable,
       add_input("learning_rate", TensorType(DType::kFloat32, Shape()), "learning_rate", "");
   const Value step = add_input("step", TensorType(DType::kInt64, Shape()), "step", "");
   const std::vector<std::string> state_names = StateNames(settings);
+  const bool stands_alone = gradients.empty();
   std::vector<ParameterState> current;
-  Values gradients;
   for (const Value weight : trainable) {
     const std::string& name = weight.def()->name;
-    current.push_back({add_input(name, weight.type(), "parameter", name), {}});
-    gradients.push_back(add_input(name + "_grad", weight.type(), "gradient", name));
+    current.push_back(
+        {stands_alone ? add_input(name, weight.type(), "parameter", name) : weight, {}});
+    if (stands_alone)
+      gradients.push_back(add_input(name + "_grad", weight.type(), "gradient", name));
     for (const std::string& state : state_names) {
       current.back().state.push_back(
           add_input(Text(name, "_", state), StateType(weight), "optimizer_state", name));
     }
   }
+
   const Arena::Origin origin(arena, "optimizer", [] { return std::string("the optimizer"); });
   const std::vector<ParameterState> next = Update(settings, rate, step, current, gradients);
   for (size_t i = 0; i < trainable.size(); ++i) {
@@ -46,6 +49,35 @@ Model StandardOptimizerModel(Arena& arena, const Values& trainable,
                                        "next_optimizer_state", name));
     }
   }
+}
+
+}  // namespace
+
+Model StandardOptimizerModel(Arena& arena, const Values& trainable,
+                             const OptimizerSettings& settings) {
+  Model model{.name = "optimizer"};
+  AddUpdate(arena, trainable, {}, settings, model);
+  return model;
+}
+
+Model StepModel(Arena& arena, const Model& training, const Values& trainable,
+                const OptimizerSettings& settings) {
+  Model model{.name = "step", .inputs = training.inputs};
+  Values gradients;
+  Ports statistics;
+  for (const Port& port : training.outputs) {
+    if (port.role == "gradient") {
+      gradients.push_back(port.value);
+    } else {
+      (port.role == "next_statistic" ? statistics : model.outputs).push_back(port);
+    }
+  }
+  const auto first_update = std::ssize(model.outputs);
+  AddUpdate(arena, trainable, gradients, settings, model);
+  const auto is_parameter = [](const Port& port) { return port.role == "next_parameter"; };
+  const auto states = std::stable_partition(model.outputs.begin() + first_update,
+                                            model.outputs.end(), is_parameter);
+  model.outputs.insert(states, statistics.begin(), statistics.end());
   return model;
 }
 

@@ -29,6 +29,7 @@ struct ArtifactModels {
   Model training;
   Model evaluation;
   std::optional<Model> optimizer;
+  std::optional<Model> step;
   Ports forward_outputs;  // Of the user's model. The eval model keeps them under their names.
 
   std::vector<Model*> all();
@@ -43,9 +44,14 @@ ArtifactModels LayOutForStandard(Arena& arena, const TrainingGraphs& graphs,
 Model StandardOptimizerModel(Arena& arena, const Values& trainable,
                              const OptimizerSettings& settings);
 
+// The training model of that layout, with the update in place of the gradients.
+Model StepModel(Arena& arena, const Model& training, const Values& trainable,
+                const OptimizerSettings& settings);
+
 inline std::vector<Model*> ArtifactModels::all() {
   std::vector<Model*> models = {&training, &evaluation};
   if (optimizer) models.push_back(&*optimizer);
+  if (step) models.push_back(&*step);
   return models;
 }
 

@@ -1,5 +1,6 @@
 #include "autograd/rules.h"
 #include "blocks/expansions/expansions.h"
+#include "blocks/kernels.h"
 #include "ir/schema.h"
 #include "onnxgrad/gradients.h"
 
@@ -49,7 +50,9 @@ std::vector<OperatorCoverage> ListOperators() {
   }
   for (const auto& [key, expansion] : AllExpansions()) {
     const auto& [domain, op_type] = key;
-    if (domain == kInternalDomain || schemas.Find(domain, op_type) != nullptr) continue;
+    if (domain == kInternalDomain || IsKernel(domain, op_type) ||
+        schemas.Find(domain, op_type) != nullptr)
+      continue;
     operators.push_back({domain, op_type, Coverage::kExpansion});
   }
   return operators;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "autograd/cotangents.h"
+#include "blocks/indexing.h"
 #include "blocks/nodes.h"
 #include "ir/dim.h"
 #include "ir/dtype.h"
@@ -14,6 +15,16 @@ namespace {
 // [1, 4] for [batch, 4].
 bool PlainlyDiffer(const Dim& a, const Dim& b) {
   return Differ(a, b) || (IsPolynomial(a) && IsPolynomial(b) && !Same(a, b));
+}
+
+// Whether a derivative can be infinite at finite inputs.
+bool HasPole(const Backward& n) {
+  if (n.op_type() == "Div" || n.op_type() == "Mod") return n.needs(1);
+  if (n.op_type() == "Pow") return !(n.x(1).constant_scalar() >= 1);
+  constexpr const char* kOthers[] = {"Acos",       "Acosh",        "Asin",  "Atanh", "GlobalLpPool",
+                                     "If",         "Log",          "Log1p", "Loop",  "LpPool",
+                                     "Reciprocal", "ReduceLogSum", "Sqrt"};
+  return std::ranges::count(kOthers, n.op_type()) > 0;
 }
 
 bool Fits(const Type& found, const Type& wanted, bool is_custom) {
@@ -37,6 +48,12 @@ Value Backward::dy(size_t index) const {
 
 bool Backward::needs(size_t index) const {
   return sweep_->IsActive(x(index)) && IsDifferentiableInput(sweep_->rules().Find(node()), index);
+}
+
+Value GradientWhere(const Backward& n, Value passes) {
+  // A 16-bit gradient overflows easily.
+  const bool selects = n.sweep().MayBeInfinite(n.y()) || BitWidth(n.dy().dtype()) < 32;
+  return selects ? Where(passes, n.dy(), 0) : n.dy() * Indicator(passes, n.dy().dtype());
 }
 
 Values Sweep::Run(Arena& arena, const Rules& rules, const Values& outputs, const Values& seeds,
@@ -104,6 +121,10 @@ void Sweep::Visit(const Node& node, const Rule& rule) {
   if (arena_.faults().size() > faults) return;
 
   Backward n(View(node), incoming, this);
+  const auto is_past_pole = [this](Value output) { return past_pole_.contains(output.def()); };
+  if (rule.is_custom || HasPole(n) || std::ranges::any_of(node.outputs, is_past_pole)) {
+    for (const Value input : Dependencies(node)) past_pole_.insert(input.def());
+  }
   Grads gradients = rule.apply(n);
   if (arena_.faults().size() > faults) return;
   // Empty ones at the end stand for optional inputs that this node omits.

@@ -23,6 +23,11 @@ class Sweep {
   bool IsActive(Value value) const { return activity_.IsActive(value); }
   void Accumulate(Value primal, Value gradient);
 
+  // False if no operator with a pole, and no custom rule, lies between `primal` and the loss.
+  bool MayBeInfinite(Value primal) const {
+    return arena_.scope() != nullptr || past_pole_.contains(primal.def());
+  }
+
  private:
   Sweep(Arena& arena, const Rules& rules, const Activity& activity)
       : arena_(arena), rules_(rules), activity_(activity) {}
@@ -35,7 +40,12 @@ class Sweep {
   const Rules& rules_;
   const Activity& activity_;
   absl::flat_hash_map<const ValueDef*, Value> gradients_;
+  absl::flat_hash_set<const ValueDef*> past_pole_;
 };
+
+// The gradient of the node's output where `passes` holds, and zero elsewhere. Selecting is four
+// times slower than multiplying, so it is kept for gradients that may be infinite or NaN.
+Value GradientWhere(const Backward& n, Value passes);
 
 }  // namespace onnxgrad
 

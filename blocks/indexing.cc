@@ -49,6 +49,8 @@ Value AsScalar(Value x) { return Reshape(x, {}); }
 
 Value Flat(Value x) { return x.has_rank() && x.rank() == 1 ? x : Reshape(x, {-1}); }
 
+Value Rows(Value x) { return x.rank() == 2 ? x : Op("Flatten", {x}, {{"axis", x.rank() - 1}}); }
+
 Value ElementCountOf(Value x) { return JoinSizes(x.builder(), {Op("Size", {x})}); }
 
 Value CountOver(Value x, const Ints& axes, DType dtype) {

@@ -20,6 +20,8 @@ Value Full(Builder builder, const Operands& shape, double number, DType dtype);
 Value AsScalar(Value x);
 
 Value Flat(Value x);
+// A matrix whose rows run along the last axis of `x`.
+Value Rows(Value x);
 
 // The number of elements, as an int64 list of one.
 Value ElementCountOf(Value x);

@@ -243,8 +243,13 @@ absl::StatusOr<TensorPtr> ModelFile::Locate(const onnx::TensorProto& proto,
 }
 
 std::vector<fs::path> ModelFile::paths() const {
+  std::vector<fs::path> paths = data_paths();
+  if (!path_.empty()) paths.insert(paths.begin(), path_);
+  return paths;
+}
+
+std::vector<fs::path> ModelFile::data_paths() const {
   std::vector<fs::path> paths;
-  if (!path_.empty()) paths.push_back(path_);
   for (const auto& [location, bytes] : data_files_) paths.push_back(bytes.path());
   return paths;
 }

@@ -41,6 +41,8 @@ class ModelFile {
 
   // The model's own file, and the data files located so far.
   std::vector<std::filesystem::path> paths() const;
+  // The data files alone, with links resolved.
+  std::vector<std::filesystem::path> data_paths() const;
 
  private:
   absl::Status Parse(const Bytes& bytes);

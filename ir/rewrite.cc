@@ -7,6 +7,20 @@
 
 namespace onnxgrad {
 
+const Node& CopyWithInputs(Arena& arena, Node node, Values inputs) {
+  const Values originals = node.outputs;
+  std::vector<Type> types;
+  for (const Value output : originals) types.push_back(output.type());
+  node.inputs = std::move(inputs);
+  const Node& copy = *arena.NewNode(std::move(node), std::move(types));
+  for (size_t i = 0; i < originals.size(); ++i) {
+    copy.outputs[i].def()->name = originals[i].def()->name;
+    copy.outputs[i].def()->omitted = originals[i].def()->omitted;
+    copy.outputs[i].def()->contents = originals[i].def()->contents;
+  }
+  return copy;
+}
+
 Value Rewriter::Mapped(Value value) const {
   const auto found = replacements_.find(value.def());
   return found == replacements_.end() ? value : found->second;
@@ -46,21 +60,12 @@ const Node& Rewriter::Copy(const Node& original) {
     return original;
   }
   Node node = original;
-  node.inputs = std::move(inputs);
   for (auto& [name, attribute] : node.attributes) {
     if (auto* graph = std::get_if<const Graph*>(&attribute.content)) {
       *graph = arena_.CloseGraph(OpenCopy(**graph));
     }
   }
-  std::vector<Type> types;
-  for (const Value output : original.outputs) types.push_back(output.type());
-  const Node& copy = *arena_.NewNode(std::move(node), std::move(types));
-  for (size_t i = 0; i < copy.outputs.size(); ++i) {
-    copy.outputs[i].def()->name = original.outputs[i].def()->name;
-    copy.outputs[i].def()->omitted = original.outputs[i].def()->omitted;
-    copy.outputs[i].def()->contents = original.outputs[i].def()->contents;
-  }
-  return copy;
+  return CopyWithInputs(arena_, std::move(node), std::move(inputs));
 }
 
 void Rewriter::Visit(const Node& original) {

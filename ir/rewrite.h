@@ -11,6 +11,9 @@
 
 namespace onnxgrad {
 
+// A copy of the node in the current scope, with the types and names of its outputs.
+const Node& CopyWithInputs(Arena& arena, Node node, Values inputs);
+
 // Visits nodes in order, in subgraphs too. A node is copied only if it must be, and a copy keeps
 // the types and names of the original.
 class Rewriter {
@@ -36,8 +39,10 @@ class Rewriter {
   // Opens a copy of `graph` and returns its outputs; the caller may add to it, and closes it.
   Values OpenCopy(const Graph& graph);
 
- private:
+  // Rewrites one node, for a caller that has an order of its own.
   void Visit(const Node& original);
+
+ private:
   const Node& Copy(const Node& original);
 
   Arena& arena_;

@@ -8,6 +8,7 @@
 #include "ir/dtype.h"
 #include "ir/lazy_parse.h"
 #include "ir/proto.h"
+#include "ir/schedule.h"
 #include "ir/schema.h"
 
 namespace onnxgrad {
@@ -51,11 +52,7 @@ class Saver {
     graph.set_name(model_.name);
     for (const Port& port : model_.inputs) SetInfo(graph.add_input(), port.name, port.type);
     for (const Port& port : model_.outputs) SetInfo(graph.add_output(), port.name, port.type);
-    WriteNodes(roots_, nullptr, graph);
-    for (const Port& port : model_.outputs) Expose(port, graph);
-    for (const Port& port : model_.kept) {
-      if (Expose(port, graph)) SetInfo(graph.add_value_info(), port.name, port.value.type());
-    }
+    WriteMainNodes(graph);
 
     // Fields may come in any order, so weights are appended as ranges rather than read.
     Pieces body;
@@ -122,14 +119,31 @@ class Saver {
     node->add_output(name);
   }
 
-  bool Expose(const Port& port, onnx::GraphProto& graph) {
-    if (!needs_identity_.contains(&port)) return false;
-    AddIdentity(port.value, port.name, graph);
-    return true;
-  }
-
-  void WriteNodes(const Values& roots, const Graph* scope, onnx::GraphProto& graph) {
-    for (const Node* node : TopologicalOrder(roots, scope)) WriteNode(*node, graph);
+  void WriteMainNodes(onnx::GraphProto& graph) {
+    // A port's copy follows its producer at once: as the file's last leaf, it would run first.
+    absl::flat_hash_map<const Node*, std::vector<const Port*>> copies;
+    for (const Ports* ports : {&model_.outputs, &model_.kept}) {
+      for (const Port& port : *ports) {
+        if (needs_identity_.contains(&port)) copies[Producer(port.value)].push_back(&port);
+      }
+    }
+    const auto write_copies = [&](const Node* producer) {
+      const auto found = copies.find(producer);
+      if (found == copies.end()) return;
+      for (const Port* port : found->second) {
+        AddIdentity(port->value, port->name, graph);
+        if (!declared_.contains(port->name))
+          SetInfo(graph.add_value_info(), port->name, port->value.type());
+      }
+    };
+    write_copies(nullptr);
+    const Schedule schedule = ScheduleForFile(roots_);
+    for (const std::vector<const Node*>* nodes : {&schedule.inner, &schedule.leaves}) {
+      for (const Node* node : *nodes) {
+        WriteNode(*node, graph);
+        write_copies(node);
+      }
+    }
   }
 
   void WriteNode(const Node& node, onnx::GraphProto& graph) {
@@ -183,7 +197,7 @@ class Saver {
       }
       SetInfo(graph.add_output(), result, output.type());
     }
-    WriteNodes(body.outputs, &body, graph);
+    for (const Node* node : TopologicalOrder(body.outputs, &body)) WriteNode(*node, graph);
     for (const auto& [value, copy] : copies) AddIdentity(value, copy, graph);
   }
 
@@ -196,9 +210,10 @@ class Saver {
       message.Append(proto.SerializeAsString() + *tensor->serialized_elements);
     } else if (weights.Takes(*tensor)) {
       proto.set_data_location(onnx::TensorProto::EXTERNAL);
+      const SharedWeights::Location location = weights.Place(tensor);
       const std::vector<std::pair<std::string, std::string>> entries = {
-          {"location", weights.file_name()},
-          {"offset", Text(weights.Place(tensor))},
+          {"location", location.file},
+          {"offset", Text(location.offset)},
           {"length", Text(tensor->data.size())}};
       for (const auto& [key, value] : entries) {
         auto* entry = proto.add_external_data();
@@ -272,7 +287,17 @@ void Model::SetRoots(const Values& roots) {
   for (Port& port : kept) port.value = *next++;
 }
 
-uint64_t SharedWeights::Place(const TensorPtr& tensor) {
+void SharedWeights::LeaveInPlace(const std::filesystem::path& file, std::string location) {
+  in_place_[file] = std::move(location);
+}
+
+SharedWeights::Location SharedWeights::Place(const TensorPtr& tensor) {
+  const auto home = in_place_.find(tensor->data.path());
+  const uint64_t element_size = std::max(BitWidth(tensor->dtype) / 8, 1);
+  if (home != in_place_.end() && tensor->data.offset() % element_size == 0) {
+    referenced_.insert(home->first);
+    return {home->second, tensor->data.offset()};
+  }
   // A runtime can map a large weight that starts on a page.
   constexpr uint64_t kPage = 4096;
   constexpr uint64_t kCacheLine = 64;
@@ -282,7 +307,7 @@ uint64_t SharedWeights::Place(const TensorPtr& tensor) {
     entry->second = content_.size();
     content_.Append(tensor->data);
   }
-  return entry->second;
+  return {file_name_, entry->second};
 }
 
 Values Initializers(const Model& model) {

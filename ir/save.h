@@ -3,7 +3,9 @@
 #ifndef ONNXGRAD_IR_SAVE_H_
 #define ONNXGRAD_IR_SAVE_H_
 
+#include <filesystem>
 #include <map>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -45,8 +47,17 @@ class SharedWeights {
 
   bool Takes(const Tensor& tensor) const { return tensor.data.size() > inline_limit_; }
 
-  // The tensor's offset in the file; it is appended the first time.
-  uint64_t Place(const TensorPtr& tensor);
+  // Tensors that lie in `file`, which the models reach as `location`, are not copied.
+  void LeaveInPlace(const std::filesystem::path& file, std::string location);
+  // Those of these files that a model refers to.
+  const std::set<std::filesystem::path>& referenced() const { return referenced_; }
+
+  struct Location {
+    std::string file;
+    uint64_t offset = 0;
+  };
+  // Appends the tensor to the shared file the first time, unless it is left in place.
+  Location Place(const TensorPtr& tensor);
 
   const std::string& file_name() const { return file_name_; }
   const Pieces& content() const { return content_; }
@@ -56,6 +67,8 @@ class SharedWeights {
   uint64_t inline_limit_;
   absl::flat_hash_map<TensorPtr, uint64_t> offsets_;
   Pieces content_;
+  std::map<std::filesystem::path, std::string> in_place_;
+  std::set<std::filesystem::path> referenced_;
 };
 
 struct SaveOptions {

@@ -21,7 +21,13 @@ class Lifter {
       : arena_(arena), node_(std::move(node)), n_(&arena, &node_), output_count_(output_count) {}
 
   Values Lift() {
-    if (!node_.domain.empty()) return Add();
+    if (!node_.domain.empty()) {
+      const Values outputs = Add();
+      // Running statistics are looked for in the standard operator alone.
+      const bool is_batch_norm =
+          node_.domain == kMicrosoftDomain && node_.op_type == "BatchNormInternal";
+      return is_batch_norm && !AnyPoisoned(outputs) ? ExpandNode(*Producer(outputs[0])) : outputs;
+    }
     const size_t faults = arena_.faults().size();
     {
       const Arena::Origin origin(arena_, node_.name, [this] { return Describe(node_); });

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "blocks/kernels.h"
 #include "ir/dtype.h"
 #include "ir/rewrite.h"
 #include "ir/schema.h"
@@ -23,7 +24,8 @@ class Lowering {
 
  private:
   std::optional<Values> Visit(const Node& node) {
-    if (AnyPoisoned(node.inputs)) return std::nullopt;
+    if (AnyPoisoned(node.inputs) || (options_.keeps_kernels && HasKernel(node)))
+      return std::nullopt;
     const size_t first_new = arena_.node_count();
     if (const std::optional<Values> padded = SpellOutSamePadding(node))
       return Run(*padded, first_new);

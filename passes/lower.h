@@ -12,6 +12,7 @@ struct LowerOptions {
   // onnxruntime's BatchNormalization in training mode overwrites its statistics. The training API
   // relies on that; anywhere else it would change the caller's arrays.
   bool updates_statistics_in_place = false;
+  bool keeps_kernels = false;  // Those of blocks/kernels.h.
 };
 
 // A node that the opset cannot express is a fault.

@@ -3,11 +3,20 @@
 #ifndef ONNXGRAD_PASSES_RECOGNIZE_H_
 #define ONNXGRAD_PASSES_RECOGNIZE_H_
 
+#include <functional>
+#include <string>
+
 #include "ir/graph.h"
 
 namespace onnxgrad {
 
-Values RecognizeComposites(Arena& arena, const Values& roots);
+struct RecognizeOptions {
+  // A function that is spelled with an operator that the user gave a rule stays as it is.
+  std::function<bool(const std::string& op_type)> has_custom_rule;
+  bool vendor_kernels = false;  // Whether ONNX Runtime's training kernels are at hand.
+};
+
+Values RecognizeComposites(Arena& arena, const Values& roots, const RecognizeOptions& options);
 
 }  // namespace onnxgrad
 

@@ -17,6 +17,21 @@ Value Folded(Value value) {
   return value.arena()->Literal(value.dtype(), *dims, *contents);
 }
 
+// The input that the node hands on unchanged, if any.
+Value Unchanged(const Node& node) {
+  const Value y = node.outputs[0];
+  const bool keeps_type =
+      node.Is("Cast") && IsTyped(y.type()) && y.dtype() == node.inputs[0].dtype();
+  if (node.Is("Identity") || keeps_type) return node.inputs[0];
+  if (!node.Is("Mul")) return {};
+  for (const size_t i : {0, 1}) {
+    const Value factor = node.inputs[1 - i];
+    if (factor.has_rank() && factor.rank() == 0 && factor.constant_scalar() == 1)
+      return node.inputs[i];
+  }
+  return {};
+}
+
 // Equal for two nodes that compute the same.
 std::string Signature(const Node& node) {
   const auto address = [](const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
@@ -38,12 +53,12 @@ Values Simplify(Arena& arena, const Values& roots, const Values& constants) {
     Values folded;
     std::ranges::transform(node.outputs, std::back_inserter(folded), Folded);
     if (std::ranges::all_of(folded, &Value::operator bool)) return folded;
-    if (node.Is("Identity")) {
-      ValueDef& source = *node.inputs[0].def();
+    if (const Value same = Unchanged(node)) {
+      ValueDef& source = *same.def();
       if (source.producer != nullptr && source.scope == node.scope) {
         source.type = BothTypes(source.type, node.outputs[0].type());
       }
-      return Values{node.inputs[0]};
+      return Values{same};
     }
     const auto [twin, is_first] = earlier.try_emplace(Signature(node), &node);
     return is_first ? std::nullopt : std::optional(twin->second->outputs);

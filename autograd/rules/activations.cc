@@ -1,8 +1,12 @@
 // Activations, softmax and Dropout. At a kink these take the side that PyTorch takes.
 
+#include <cmath>
 #include <numbers>
 
 #include "autograd/rules.h"
+#include "autograd/sweep.h"
+#include "blocks/indexing.h"
+#include "blocks/kernels.h"
 #include "blocks/normalize.h"
 
 namespace onnxgrad {
@@ -13,8 +17,9 @@ Value GeluGradient(Backward& n) {
   using std::numbers::sqrt2;
   const Value x = Widen(n.x());
   if (n.String("approximate", "none") != "tanh") {
-    const Value density = Exp(x * x * -0.5) * (inv_sqrtpi / sqrt2);
-    return Widen(n.dy()) * ((Op("Erf", {x * (1 / sqrt2)}) + 1) * 0.5 + x * density);
+    const Value u = x * (1 / sqrt2);
+    const Value density = Exp(std::log(2 * inv_sqrtpi) - u * u);
+    return Widen(n.dy()) * ((Op("Erf", {u}) + 1 + u * density) * 0.5);
   }
   constexpr double kScale = sqrt2 * inv_sqrtpi;
   constexpr double kCubic = 0.044715 * kScale;
@@ -23,9 +28,7 @@ Value GeluGradient(Backward& n) {
 }
 
 Value SwishGradient(Backward& n) {
-  const Value scaled = n.x() * n.Float("alpha", 1);
-  const Value s = Sigmoid(scaled);
-  return n.dy() * (s * (1 + scaled * (1 - s)));
+  return Kernel("QuickGeluGrad", {n.dy(), n.x()}, {{"alpha", n.Float("alpha", 1)}}, {n.x()})[0];
 }
 
 Value MishGradient(Backward& n) {
@@ -50,11 +53,19 @@ Value LogSoftmaxGradient(Backward& n) {
   return dy - Exp(Widen(n.y())) * ReduceSum(dy, {n.Int("axis", -1)});
 }
 
+// The probabilities, scaled, with each row's own class moved by the row's gradient.
+Grads LogLikelihoodRule(Backward& n) {
+  const Attributes axis = {{"axis", n.Int("axis")}};
+  const Value dy = Widen(n.dy());
+  const Value others = Exp(Widen(Op("LogSoftmax", {n.x()}, axis))) * -dy;
+  return {Op("ScatterElements", {others, n.x(1), dy * (1 - Exp(Widen(n.y())))}, axis)};
+}
+
 Value DropoutGradient(Backward& n) {
   if (!IsRandom(n.node())) return n.dy();
   const DType dtype = n.dy().dtype();
   const Value ratio = n.x(1) ? Cast(n.x(1), dtype) : n.builder().Scalar(0.5, dtype);
-  return Where(n.y(1), n.dy() / (1 - Where(n.x(2), ratio, 0)), 0);
+  return GradientWhere(n, n.y(1)) * (1 / (1 - Where(n.x(2), ratio, 0)));
 }
 
 }  // namespace
@@ -64,14 +75,14 @@ void AddActivationRules(Rules& rules) {
   const auto unary = [&rules](const char* op, Value (*gradient)(B)) {
     rules.Add(op, [gradient](B n) { return Grads{gradient(n)}; }).AnyRank().Only({0});
   };
-  unary("Relu", [](B n) { return Where(n.y() > 0, n.dy(), 0); });
+  unary("Relu", [](B n) { return GradientWhere(n, n.y() > 0); });
   unary("LeakyRelu", [](B n) { return Where(n.x() > 0, n.dy(), n.dy() * n.Float("alpha", 0.01)); });
   unary("ThresholdedRelu", [](B n) { return Where(n.x() > n.Float("alpha", 1), n.dy(), 0); });
   unary("Shrink", [](B n) { return Where(Abs(n.x()) > n.Float("lambd", 0.5), n.dy(), 0); });
   unary("Elu", [](B n) { return n.dy() * Where(n.x() > 0, 1, Exp(n.x()) * n.Float("alpha", 1)); });
   unary("Celu", [](B n) { return n.dy() * Where(n.x() > 0, 1, Exp(n.x() / n.Float("alpha", 1))); });
   unary("Selu", SeluGradient);
-  unary("Sigmoid", [](B n) { return n.dy() * (n.y() * (1 - n.y())); });
+  unary("Sigmoid", [](B n) { return Kernel("SigmoidGrad", {n.dy(), n.y()}, {}, {n.x()})[0]; });
   unary("HardSigmoid",
         [](B n) { return Where((n.y() > 0) & (n.y() < 1), n.dy() * n.Float("alpha", 0.2), 0); });
   unary("HardSwish", [](B n) {
@@ -85,7 +96,8 @@ void AddActivationRules(Rules& rules) {
   unary("LogSoftmax", LogSoftmaxGradient);
   unary("Dropout", DropoutGradient);
   rules.Add("Softmax", SoftmaxRule).AnyRank();
-  rules.Add(kInternalDomain, "SafeSoftmax", SoftmaxRule).AnyRank();
+  rules.Add(kInternalDomain, "SafeSoftmax", SoftmaxRule).AnyRank().Only({0});
+  rules.Add(kInternalDomain, "LogLikelihood", LogLikelihoodRule).Only({0});
   rules
       .Add("PRelu",
            [](B n) {

@@ -3,6 +3,8 @@
 #include <numbers>
 
 #include "autograd/rules.h"
+#include "autograd/sweep.h"
+#include "blocks/kernels.h"
 
 namespace onnxgrad {
 namespace {
@@ -36,6 +38,7 @@ Grads ExtremeRule(Backward& n) {
 
 // At a bound, the gradient goes to x. Where the bounds cross, the upper one wins.
 Grads ClipRule(Backward& n) {
+  if (!n.needs(1) && !n.needs(2)) return {GradientWhere(n, Equal(n.x(), n.y()))};
   const Value x = n.x(0);
   const Value low = n.x(1);
   const Value high = n.x(2);
@@ -97,7 +100,7 @@ void AddElementwiseRules(Rules& rules) {
   unary("Atan", [](B n) { return n.dy() / (1 + n.x() * n.x()); });
   unary("Sinh", [](B n) { return n.dy() * Op("Cosh", {n.x()}); });
   unary("Cosh", [](B n) { return n.dy() * Op("Sinh", {n.x()}); });
-  unary("Tanh", [](B n) { return n.dy() * (1 - n.y() * n.y()); });
+  unary("Tanh", [](B n) { return Kernel("TanhGrad", {n.dy(), n.y()}, {}, {n.x()})[0]; });
   unary("Asinh", [](B n) { return n.dy() / Sqrt(n.x() * n.x() + 1); });
   unary("Acosh", [](B n) { return n.dy() / Sqrt(n.x() * n.x() - 1); });
   unary("Atanh", [](B n) { return n.dy() / (1 - n.x() * n.x()); });

@@ -10,8 +10,6 @@
 namespace onnxgrad {
 namespace {
 
-Value Rows(Value x) { return x.rank() == 2 ? x : Op("Flatten", {x}, {{"axis", x.rank() - 1}}); }
-
 Value Gemm(Value a, bool transpose_a, Value b, bool transpose_b, double alpha = 1) {
   return Op("Gemm", {a, b}, {{"transA", transpose_a}, {"transB", transpose_b}, {"alpha", alpha}});
 }

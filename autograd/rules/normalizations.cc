@@ -2,6 +2,7 @@
 
 #include "autograd/rules.h"
 #include "blocks/indexing.h"
+#include "blocks/kernels.h"
 #include "blocks/normalize.h"
 
 namespace onnxgrad {
@@ -11,7 +12,10 @@ double Epsilon(const Backward& n) { return n.Float("epsilon", 1e-5); }
 
 Grads LayerNormRule(Backward& n) {
   const Ints axes = AxisRange(n.x().axis(n.Int("axis", -1)), n.x().rank());
-  const Normalized x = Normalize(n.x(), axes, Epsilon(n), n.op_type() == "LayerNormalization");
+  Normalized x = Normalize(n.x(), axes, Epsilon(n), n.op_type() == "LayerNormalization");
+  if (n.y(1) && n.y(2) && n.y(1).dtype() == x.unit.dtype()) {
+    x = {.unit = (Widen(n.x()) - n.y(1)) * n.y(2), .mean = n.y(1), .inverse_deviation = n.y(2)};
+  }
   const DType dtype = x.unit.dtype();
   const Value dy = Cast(n.dy(), dtype);
   Value dx = NormalizeGradient(x, dy * Cast(n.x(1), dtype), axes);
@@ -23,21 +27,10 @@ Grads LayerNormRule(Backward& n) {
   return {dx, dy * x.unit, dy};
 }
 
-// The gradients of x, scale and bias, where x is normalized over `axes` and scaled by channel.
-Grads ChannelNormGradients(Backward& n, const Normalized& x, const Ints& axes) {
-  const Value dy = Widen(n.dy());
-  const Value scale = PerChannel(Cast(n.x(1), dy.dtype()), n.x());
-  const Ints others = AxesBesideChannels(n.x());
-  return {
-      axes.empty() ? dy * (scale * x.inverse_deviation) : NormalizeGradient(x, dy, axes) * scale,
-      ReshapeLike(ReduceSum(dy * x.unit, others), n.x(1)),
-      ReshapeLike(ReduceSum(dy, others), n.x(2))};
-}
-
 Grads InstanceNormRule(Backward& n) {
   const Ints axes = AxisRange(2, n.x().rank());
   if (axes.empty()) return {n.builder().Fail("its input has no spatial axis")};
-  return ChannelNormGradients(n, Normalize(n.x(), axes, Epsilon(n)), axes);
+  return ChannelNormGradients(Normalize(n.x(), axes, Epsilon(n)), n.x(1), n.dy(), axes);
 }
 
 // The statistics are inputs like any other: the dynamo exporter computes them from the batch.
@@ -45,9 +38,9 @@ Grads InferenceBatchNormRule(Backward& n) {
   const Value x = Widen(n.x());
   const auto wide = [&](size_t input) { return Cast(n.x(input), x.dtype()); };
   const Value inverse = Op("Reciprocal", {Sqrt(wide(4) + Epsilon(n))});
-  Normalized given{.inverse_deviation = PerChannel(inverse, x)};
-  given.unit = (x - PerChannel(wide(3), x)) * given.inverse_deviation;
-  Grads grads = ChannelNormGradients(n, given, {});
+  const Normalized given{.centered = x - PerChannel(wide(3), x),
+                         .inverse_deviation = PerChannel(inverse, x)};
+  Grads grads = ChannelNormGradients(given, n.x(1), n.dy(), {});
   grads.push_back(-grads[2] * wide(1) * inverse);
   grads.push_back(grads[1] * wide(1) * inverse * inverse * -0.5);
   return grads;
@@ -57,7 +50,9 @@ Grads BatchNormRule(Backward& n) {
   if (n.Int("training_mode") == 0) return InferenceBatchNormRule(n);
   const Ints axes = AxesBesideChannels(n.x());
   const Normalized x = Normalize(n.x(), axes, Epsilon(n));
-  Grads grads = ChannelNormGradients(n, x, axes);
+  Grads grads = n.y(4) ? Kernel("BatchNormalizationGrad", {n.dy(), n.x(), n.x(1), n.y(3), n.y(4)},
+                                {{"epsilon", Epsilon(n)}}, {n.x(), n.x(1), n.x(2)})
+                       : ChannelNormGradients(x, n.x(1), n.dy(), axes);
   const double momentum = n.Float("momentum", 0.9);
   const auto share = [&](size_t output) {
     const DType dtype = x.unit.dtype();
@@ -78,6 +73,7 @@ void AddNormalizationRules(Rules& rules) {
   rules.Add("RMSNormalization", LayerNormRule).Broadcasts().KnownRanks();
   rules.Add("InstanceNormalization", InstanceNormRule);
   rules.Add("BatchNormalization", BatchNormRule);
+  rules.Add(kMicrosoftDomain, "BatchNormInternal", BatchNormRule);
 }
 
 }  // namespace onnxgrad

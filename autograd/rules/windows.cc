@@ -1,87 +1,28 @@
-// Convolutions and poolings. All are read as a window that slides, without padding, over a frame:
-// the padded or cropped part of the large side that it touches. That form needs no static size.
+// Convolutions and poolings.
 
 #include "autograd/rules.h"
 #include "autograd/rules/products.h"
+#include "blocks/convolution.h"
 #include "blocks/indexing.h"
+#include "blocks/kernels.h"
 #include "blocks/normalize.h"
 #include "shape/window.h"
 
 namespace onnxgrad {
 namespace {
 
-Value SpatialSizes(Value x) { return ShapeOf(x, 2, x.rank()); }
-
-Ints LeadingAxesSwapped(int64_t rank) {
-  Ints permutation = AxisRange(0, rank);
-  std::swap(permutation[0], permutation[1]);
-  return permutation;
-}
-
-// Relates the large side (a convolution's input) to the small one (its output).
-class Sliding {
- public:
-  Sliding(const Backward& n, const Window& window, Value large, Value small, Value kernel_sizes)
-      : window_(window), groups_(n.Int("group", 1)) {
-    const Value frame =
-        (SpatialSizes(small) - 1) * window.strides + (kernel_sizes - 1) * window.dilations + 1;
-    const Value excess = frame - SpatialSizes(large);
-    before_ = n.builder().List(window.pads_before);
-    if (window.pads_to_same() || n.has("output_shape")) {
-      const Value total = Max(excess + n.IntList("output_padding", Ints(window.rank())), 0);
-      before_ = window.auto_pad == "SAME_UPPER" ? total / 2 : total - total / 2;
-    }
-    after_ = excess - before_;
-  }
-
-  Value Frame(Value large) const { return PadOrCrop(large, 2, before_, after_); }
-
-  Value Shrink(Value large, Value weight) const {
-    return Op("Conv", {Frame(large), weight}, Steps());
-  }
-
-  // The adjoint of Shrink.
-  Value Spread(Value small, Value weight) const {
-    return PadOrCrop(Op("ConvTranspose", {small, weight}, Steps()), 2, -before_, -after_);
-  }
-
-  // A convolution in which the batch is summed over as channels are, and `small` is the kernel.
-  Value WeightGradient(Value large, Value small) const {
-    const Ints swap = LeadingAxesSwapped(large.rank());
-    Value frame = Frame(large);
-    if (groups_ == 1) {
-      frame = Transpose(frame, swap);
-    } else {
-      const Value batch = SizeOf(frame, 0);
-      const Value per_group = SizeOf(frame, 1) / groups_;
-      Ints permutation = AxisRange(0, frame.rank() + 1);
-      std::swap(permutation[0], permutation[2]);
-      const Value grouped =
-          Transpose(Reshape(frame, {batch, groups_, per_group, SpatialSizes(frame)}), permutation);
-      frame = Reshape(grouped, {per_group, batch * groups_, SpatialSizes(frame)});
-    }
-    const Attributes steps = {
-        {"strides", window_.dilations}, {"dilations", window_.strides}, {"group", groups_}};
-    return Transpose(Op("Conv", {frame, Transpose(small, swap)}, steps), swap);
-  }
-
- private:
-  Attributes Steps() const {
-    return {{"strides", window_.strides}, {"dilations", window_.dilations}, {"group", groups_}};
-  }
-
-  Window window_;
-  int64_t groups_;
-  Value before_;
-  Value after_;
-};
-
 Value BiasGradient(Value dy) {
   return ReduceSum(Widen(dy), AxesBesideChannels(dy), /*keep_dims=*/false);
 }
 
 Grads ConvRule(Backward& n) {
-  Grads grads = ConvGradients(n, n.x(0), n.x(1));
+  // The vendor's kernel wins only for depthwise convolutions. It ignores auto_pad, and overruns
+  // its output unless there are two spatial axes.
+  const bool has_kernel = n.x().rank() == 4 && n.Int("group", 1) > 1 && n.x(1).dim(1).Is(1) &&
+                          n.String("auto_pad", "NOTSET") == "NOTSET" && n.needs(0) && n.needs(1);
+  Grads grads = has_kernel
+                    ? Kernel("ConvGrad", {n.dy(), n.x(0), n.x(1)}, n.attributes(), {n.x(0), n.x(1)})
+                    : ConvGradients(n, n.x(0), n.x(1));
   grads.push_back(BiasGradient(n.dy()));
   return grads;
 }

@@ -76,10 +76,18 @@ void AddBasicExpansions(Expansions& table) {
     }
     return Values{n.x() - Op("Floor", {n.x() / n.x(1)}) * n.x(1)};
   };
+  table[{"", "Swish"}] = [](const NodeView& n) {
+    // Spelled as its gradient is, so that the two share their nodes.
+    return Values{n.x() * Sigmoid(n.x() * n.Float("alpha", 1))};
+  };
+  table[{kInternalDomain, "LogLikelihood"}] = [](const NodeView& n) {
+    return Values{
+        Op("GatherElements", {Op("LogSoftmax", {n.x()}, n.attributes()), n.x(1)}, n.attributes())};
+  };
   table[{kInternalDomain, "StopGradient"}] = [](const NodeView& n) { return Values{n.x()}; };
   table[{kInternalDomain, "SafeSoftmax"}] = [](const NodeView& n) {
     const Value y = Op("Softmax", {n.x()}, n.attributes());
-    return Values{Where(Op("IsNaN", {y}), 0, y)};
+    return Values{Where(n.x(1) ? n.x(1) : Op("IsNaN", {y}), 0, y)};
   };
 }
 

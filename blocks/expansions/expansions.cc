@@ -8,7 +8,7 @@ const Expansions& AllExpansions() {
     for (const auto add :
          {AddBasicExpansions, AddNormExpansions, AddLossExpansions, AddQuantizedExpansions,
           AddScanExpansions, AddRecurrentExpansions, AddSamplingExpansions, AddRegionExpansions,
-          AddFusedExpansions, AddFusedAttentionExpansions}) {
+          AddFusedExpansions, AddFusedAttentionExpansions, AddKernelExpansions}) {
       add(*table);
     }
     return table;

@@ -37,6 +37,7 @@ void AddSamplingExpansions(Expansions& table);
 void AddRegionExpansions(Expansions& table);
 void AddFusedExpansions(Expansions& table);
 void AddFusedAttentionExpansions(Expansions& table);
+void AddKernelExpansions(Expansions& table);
 
 }  // namespace onnxgrad
 

@@ -34,8 +34,10 @@ Values ExpandBatchNorm(const NodeView& n) {
     return Cast(Cast(running, current.dtype()) * momentum + Flat(current) * (1 - momentum),
                 running.dtype());
   };
-  return {Affine(batch.unit, n.x(1), n.x(2), x), updated(n.x(3), batch.mean),
-          updated(n.x(4), batch.variance)};
+  const DType wide = batch.centered.dtype();
+  const Value factor = Cast(n.x(1), wide) * Flat(batch.inverse_deviation);
+  return {Cast(ChannelAffine(batch.centered, factor, Cast(n.x(2), wide)), x.dtype()),
+          updated(n.x(3), batch.mean), updated(n.x(4), batch.variance)};
 }
 
 Values ExpandGroupNorm(const NodeView& n) {

@@ -133,6 +133,8 @@ struct Report {
   std::vector<Entry> constants;         // Float initializers that are no parameters.
   std::optional<uint64_t> step_memory;  // An estimate in bytes, once all dims are numbers.
   std::vector<File> files;
+  std::vector<File>
+      referenced_files;  // The model's data files, where the artifacts read them in place.
   std::vector<std::string> warnings;
 };
 

@@ -195,6 +195,7 @@ void BindReport(py::module_& module) {
       .def_readonly("constants", &Report::constants)
       .def_readonly("step_memory", &Report::step_memory)
       .def_readonly("files", &Report::files)
+      .def_readonly("referenced_files", &Report::referenced_files)
       .def_readonly("warnings", &Report::warnings)
       .def("__str__", [](const Report& self) { return Decode(FormatReport(self)); });
 }

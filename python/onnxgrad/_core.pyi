@@ -259,6 +259,7 @@ class Report:
     constants: list[Entry]
     step_memory: int | None
     files: list[File]
+    referenced_files: list[File]
     warnings: list[str]
 
 # The fields of these two are set by name, through _arguments.assign.

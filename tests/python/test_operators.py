@@ -5,12 +5,13 @@ import re
 from pathlib import Path
 
 import pytest
+from composite_cases import COMPOSITE_CASES
 from control_flow_cases import CONTROL_FLOW_CASES
 from operator_cases import OPERATOR_CASES
 from singular_cases import SINGULAR_CASES
 from support import check_gradients, operators_in, run_cli
 
-CASES = [*OPERATOR_CASES, *CONTROL_FLOW_CASES, *SINGULAR_CASES]
+CASES = [*OPERATOR_CASES, *CONTROL_FLOW_CASES, *SINGULAR_CASES, *COMPOSITE_CASES]
 
 
 @pytest.mark.parametrize("symbolic", [False, True], ids=["static", "symbolic"])

@@ -1,0 +1,66 @@
+#include "passes/fold_transposes.h"
+
+#include "blocks/indexing.h"
+#include "ir/rewrite.h"
+#include "passes/spellings.h"
+
+namespace onnxgrad {
+namespace {
+
+// The matrix of which `value` is the transpose, if any.
+Value Untransposed(Value value) {
+  const Node* node = ProducerIf(Plain(value), "Transpose");
+  if (node == nullptr || !value.has_rank() || value.rank() != 2) return {};
+  return View(*node).IntList("perm", {1, 0}) == Ints{1, 0} ? node->inputs[0] : Value();
+}
+
+Value OfGemm(const NodeView& n) {
+  Operands inputs(n.inputs().begin(), n.inputs().end());
+  Attributes attributes = n.attributes();
+  bool changed = false;
+  for (const size_t i : {0, 1}) {
+    const Value matrix = Untransposed(n.x(i));
+    if (!matrix) continue;
+    const char* flag = i == 0 ? "transA" : "transB";
+    inputs[i] = matrix;
+    attributes.insert_or_assign(flag, n.Int(flag) == 0);
+    changed = true;
+  }
+  return changed ? Op("Gemm", inputs, attributes) : Value();
+}
+
+Value OfMatMul(const NodeView& n) {
+  const Value x = n.x();
+  const Value weight = Untransposed(n.x(1));
+  if (!weight || !IsFloat(x.dtype()) || !x.has_rank() || x.rank() < 2) return {};
+  const Value product = Op("Gemm", {Rows(x), weight}, {{"transB", 1}});
+  return Reshape(product, {ShapeOf(x, 0, x.rank() - 1), SizeOf(weight, 0)});
+}
+
+Value OfTranspose(const NodeView& n) {
+  const Node* gemm = ProducerIf(Plain(Untransposed(n.y())), "Gemm");
+  if (gemm == nullptr || !gemm->generated || View(*gemm).x(2)) return {};
+  const NodeView product = View(*gemm);
+  return Op("Gemm", {product.x(1), product.x(0)},
+            {{"transA", product.Int("transB") == 0},
+             {"transB", product.Int("transA") == 0},
+             {"alpha", product.Float("alpha", 1)}});
+}
+
+}  // namespace
+
+Values FoldTransposes(Arena& arena, const Values& roots) {
+  const auto hook = [&arena](const Node& node, const Node&) -> std::optional<Values> {
+    const auto fold = node.Is("Gemm")        ? OfGemm
+                      : node.Is("MatMul")    ? OfMatMul
+                      : node.Is("Transpose") ? OfTranspose
+                                             : nullptr;
+    if (fold == nullptr) return std::nullopt;
+    const Arena::Origin origin(arena, node.name, [&node] { return Describe(node); });
+    const Value folded = fold(View(node));
+    return folded ? std::optional(Values{folded}) : std::nullopt;
+  };
+  return Rewriter(arena, hook).Run(roots);
+}
+
+}  // namespace onnxgrad

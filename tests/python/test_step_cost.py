@@ -1,0 +1,215 @@
+"""What keeps a training step quick and small, as far as the graph shows it."""
+
+import json
+import re
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from composite_cases import RECOGNIZED
+from ort_training import Job, needs_runtime, run_jobs
+from small_models import MLP_FEEDS, NORM_FEEDS, batch_norm, mlp
+from support import (
+    assert_close,
+    build_model,
+    check_structure,
+    generate,
+    nodes_in,
+    normal,
+    operators_in,
+    refusal,
+    run,
+    run_cli,
+)
+
+WIDTH = 96
+MEAN_SQUARE = ["--loss", "mse"]
+
+
+def stack(layer, layers, **weights):
+    """`layer` repeated. It turns @x into @y, and @ stands for a prefix of the layer's own."""
+    text = "".join(
+        f"l{i}_x = Identity({f'l{i - 1}_y' if i else 'x'}) {layer.replace('@', f'l{i}_')}\n"
+        for i in range(layers)
+    )
+    shape = f"float[batch, sequence, {WIDTH}]"
+    arrays = {
+        f"l{i}_{name}": normal(*dims, seed=100 * i + seed) / 10
+        for i in range(layers)
+        for seed, (name, dims) in enumerate(weights.items())
+    }
+    return build_model(
+        f"g ({shape} x) => ({shape} y) {{ {text} y = Identity(l{layers - 1}_y) }}", arrays
+    )
+
+
+def transformer(dropout=""):
+    layer = f"""@n = LayerNormalization(@x, @scale)  @t = Transpose(@q)  @a = MatMul(@n, @t)
+        @k = Transpose<perm=[0, 2, 1]>(@n)  @s = MatMul(@a, @k)  @p = Softmax(@s)
+        {dropout or "@d = Identity(@p)"}  @c = MatMul(@d, @n)  @h = MatMul(@c, @up)
+        @g = Sigmoid(@h)  @e = Mul(@h, @g)  @y = Add(@x, @e)"""
+    return stack(layer, 6, scale=(WIDTH,), q=(WIDTH, WIDTH), up=(WIDTH, WIDTH))
+
+
+def perceptron():
+    return stack("@h = MatMul(@x, @w)  @y = Tanh(@h)", 36, w=(WIDTH, WIDTH))
+
+
+FEEDS = {"x": normal(2, 7, WIDTH), "target": normal(2, 7, WIDTH, seed=1)}
+
+
+def estimate(artifacts):
+    number, unit = re.search(r"training step: about ([\d.]+) (.)iB", artifacts.report).groups()
+    return float(number) * 1024 ** (1 + "KMG".index(unit))
+
+
+def executed_nodes(path, feeds, folder):
+    """The names of the nodes in the order in which an optimizing onnxruntime runs them."""
+    options = onnxruntime.SessionOptions()
+    options.enable_profiling = True
+    options.profile_file_prefix = str(folder / "profile")
+    session = onnxruntime.InferenceSession(path, options)
+    session.run(None, feeds)
+    with open(session.end_profiling()) as profile:
+        events = [event["name"] for event in json.load(profile)]
+    return [name.removesuffix("_kernel_time") for name in events if name.endswith("_kernel_time")]
+
+
+@pytest.mark.parametrize("case, gone", RECOGNIZED, ids=repr)
+def test_a_spelled_out_function_is_differentiated_whole(case, gone, tmp_path):
+    options = ["--requires-grad", *case.variables]
+    assert not gone & operators_in(generate(case.model(), tmp_path, *options).model("training"))
+
+
+def test_a_custom_rule_is_not_passed_over_by_recognition(tmp_path):
+    rules = tmp_path / "rules.onnxtxt"
+    rules.write_text("""<ir_version: 8, opset_import: ["": 18, "onnxgrad": 1]> g () => () {}
+        <domain: "onnxgrad", opset_import: ["": 18]>
+        SigmoidGrad (x, y, dy) => (dx) { dx = Sub(dy, dy) }""")
+    weight = normal(3)
+    model = build_model(
+        "g () => (float y) { s = Sigmoid(W)  p = Mul(W, s)  y = ReduceSum<keepdims=0>(p) }",
+        {"W": weight},
+    )
+    results = generate(model, tmp_path, "--custom-grads", rules).run({})
+    assert_close(results["W_grad"], 1 / (1 + np.exp(-weight)))
+
+
+def test_no_weight_is_transposed_and_no_activation_waits_for_its_shape(tmp_path):
+    nodes = nodes_in(generate(transformer(), tmp_path, *MEAN_SQUARE).model("training"))
+    assert not [n.name for n in nodes if n.op_type == "Transpose" and n.input[0].endswith("_q")]
+    assert {node.input[0] for node in nodes if node.op_type == "Shape"} <= {"x", "target"} | {
+        node.output[0] for node in nodes if node.name.startswith("loss")
+    }
+
+
+def test_the_runtime_finishes_each_layers_gradients_before_the_next(tmp_path):
+    artifacts = generate(transformer(), tmp_path, *MEAN_SQUARE)
+    order = executed_nodes(artifacts.path("training"), artifacts.checkpoint | FEEDS, tmp_path)
+    layers = [int(found[1]) for name in order if (found := re.match(r"l(\d)_.*/grad/Gemm", name))]
+    assert len(layers) > 12
+    assert layers == sorted(layers, reverse=True)
+
+
+@pytest.mark.parametrize("make", [transformer, perceptron])
+def test_recomputation_halves_the_memory_and_keeps_the_gradients(make, tmp_path):
+    pinned = [*MEAN_SQUARE, "--dim", "batch=8", "sequence=1024"]
+    sizes = [
+        estimate(generate(make(), tmp_path / str(len(more)), *pinned, *more))
+        for more in ([], ["--recompute"])
+    ]
+    assert sizes[1] < sizes[0] / 2
+
+    expected = generate(make(), tmp_path / "kept", *MEAN_SQUARE).run(FEEDS)
+    artifacts = generate(make(), tmp_path / "rebuilt", *MEAN_SQUARE, "--recompute")
+    check_structure(artifacts.path("training"))
+    for name, value in artifacts.run(FEEDS).items():
+        assert_close(value, expected[name], name=name)
+
+    order = executed_nodes(artifacts.path("training"), artifacts.checkpoint | FEEDS, tmp_path)
+    again = [at for at, name in enumerate(order) if re.search("/again/(Softmax|Tanh)", name)]
+    assert len(again) >= 5
+    assert again[0] > min(at for at, name in enumerate(order) if "/grad/Gemm" in name)
+
+
+def test_recomputation_draws_no_second_dropout_mask(tmp_path):
+    dropout = """@r = Constant<value_float=0.5>()  @on = Constant<value=bool {1}>()
+        @d = Dropout<seed=1>(@p, @r, @on)"""
+    plain, rebuilt = (
+        generate(transformer(dropout), tmp_path / str(len(more)), *MEAN_SQUARE, *more)
+        for more in ([], ["--recompute"])
+    )
+    assert sum(node.op_type == "Dropout" for node in nodes_in(rebuilt.model("training"))) == 6
+    expected = plain.run(FEEDS)
+    for name, value in rebuilt.run(FEEDS).items():
+        assert_close(value, expected[name], name=name)
+
+
+@needs_runtime
+def test_kernels_and_recomputation_on_target_ort_keep_the_gradients(tmp_path):
+    expected = generate(transformer(), tmp_path, *MEAN_SQUARE).run(FEEDS)
+    variants = [
+        generate(transformer(), tmp_path / str(index), *MEAN_SQUARE, *more, target="ort")
+        for index, more in enumerate([[], ["--no-fuse"], ["--recompute"]])
+    ]
+    vendors = [{op for op in operators_in(v.model("training")) if "." in op} for v in variants]
+    assert vendors[0] - vendors[1] == {"com.microsoft.QuickGeluGrad"}
+    assert vendors[1] == {"com.microsoft.InPlaceAccumulatorV2"}
+    jobs = [Job(variant, FEEDS) for variant in variants]
+    run_jobs(jobs)
+    for job in jobs:
+        for name, value in expected.items():
+            assert_close(job.results()[name], value, name=name)
+
+
+@pytest.mark.parametrize(
+    "model, feeds, options",
+    [
+        (mlp(), MLP_FEEDS, ["--clip-grad-norm", "0.1", "--additional-output", "hidden"]),
+        (batch_norm(), NORM_FEEDS, ["--optimizer", "sgd", "--momentum", "0.9"]),
+        (transformer(), FEEDS, ["--recompute"]),
+    ],
+    ids=["clipped", "statistics", "recomputed"],
+)
+def test_the_step_model_is_training_and_optimizer_in_one(model, feeds, options, tmp_path):
+    artifacts = generate(model, tmp_path, *MEAN_SQUARE, "--step-model", *options)
+    check_structure(artifacts.path("step"))
+    ports = artifacts.manifest["models"]
+    states = [p for p in ports["optimizer"]["inputs"] if p["role"] == "optimizer_state"]
+    update = {"learning_rate": np.float32(0.1), "step": np.int64(3)}
+    update |= {p["name"]: np.abs(normal(*p["shape"])) for p in states}
+    names = [p["name"] for p in ports["training"]["inputs"]]
+    assert [p["name"] for p in ports["step"]["inputs"]] == names + list(update)
+    roles = ["loss", "output", "next_parameter", "next_statistic", "next_optimizer_state"]
+    found = [p["role"] for p in ports["step"]["outputs"]]
+    assert found == sorted(found, key=roles.index)
+
+    expected = artifacts.run(feeds)
+    expected |= artifacts.run(expected | update, "optimizer")
+    results = artifacts.run(feeds | update, "step")
+    assert set(results) == {name for name in expected if not name.endswith("_grad")}
+    for name, value in results.items():
+        assert_close(value, expected[name], name=name)
+
+
+def test_the_step_model_needs_target_standard(tmp_path):
+    message = refusal(mlp(), tmp_path, *MEAN_SQUARE, "--step-model", target="ort")
+    assert "--target standard" in message
+
+
+def test_frozen_weights_in_the_output_folder_are_not_copied(tmp_path):
+    path = tmp_path / "model.onnx"
+    onnx.save(transformer(), path, save_as_external_data=True, location="weights.bin")
+    options = [*MEAN_SQUARE, "--requires-grad", "*_scale"]
+    process = run_cli(path, "-o", tmp_path, "--target", "standard", *options)
+    assert "weights.bin" in process.stdout
+    assert not (tmp_path / "frozen_weights.data").exists()
+    (entry,) = json.loads((tmp_path / "manifest.json").read_text())["referenced_files"]
+    assert entry == {"name": "weights.bin", "size": (tmp_path / "weights.bin").stat().st_size}
+
+    copied = generate(path, tmp_path / "elsewhere", *options)
+    assert (copied.folder / "frozen_weights.data").exists()
+    expected = copied.run(FEEDS)
+    for name, value in run(tmp_path / "training_model.onnx", copied.checkpoint | FEEDS).items():
+        assert_close(value, expected[name], name=name)
