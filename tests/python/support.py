@@ -48,10 +48,10 @@ def run_cli(*arguments):
 class Artifacts:
     """The folder that one run of the CLI wrote, and what the run printed."""
 
-    def __init__(self, folder, process):
+    def __init__(self, folder, process=None):
         self.folder = folder
-        self.report = process.stdout
-        self.warnings = process.stderr
+        self.report = process and process.stdout
+        self.warnings = process and process.stderr
 
     def path(self, kind):
         """`kind` is training, eval, optimizer or step."""
