@@ -113,8 +113,7 @@ absl::StatusOr<Selections> Select(const ImportedModel& model, const ExportRecord
     ASSIGN_OR_RETURN(selections.trainable,
                      selector.Select("--requires-grad", *options.requires_grad, true, refuse));
     if (!options.allow_no_parameters && faults.empty() && options.lora.empty() &&
-        selections.trainable.named.empty() &&
-        selections.trainable.globs.empty()) {
+        selections.trainable.named.empty() && selections.trainable.globs.empty()) {
       return Refusal(
           "--requires-grad is an empty list, so there is nothing to train. Leave it out to train "
           "all parameters.");

@@ -19,11 +19,11 @@ import numpy as np
 import onnxruntime
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
-from onnxgrad.api import CheckpointState, Module, Optimizer
 from tokenizers import Tokenizer
 
 import onnxgrad
 from onnxgrad import artifacts, ops
+from onnxgrad.api import CheckpointState, Module, Optimizer
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 HELD_OUT = 16

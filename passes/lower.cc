@@ -103,7 +103,8 @@ class Lowering {
         (before(28, "Mod") && n.Int("fmod") == 0 && IsFloat(n.x().dtype())) ||
         (before(29, "HammingWindow") && node.opset >= 29);
     if (newer_meaning) return "it has another meaning there";
-    // onnxruntime has no Swish after opset 24, and ONNX's checker fails on the other's default axes.
+    // onnxruntime has no Swish after opset 24, and ONNX's checker fails on the other's default
+    // axes.
     if (node.Is("Swish") || node.Is("MeanVarianceNormalization")) return "runtimes cannot load it";
     if (node.Is("BatchNormalization") && n.Int("training_mode") != 0 &&
         !options_.updates_statistics_in_place) {

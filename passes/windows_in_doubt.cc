@@ -68,7 +68,8 @@ std::optional<Values> DropWindowsInPadding(const Node& node) {
 
   Ints axes;
   for (int64_t i = 0; i < window->rank(); ++i) {
-    const bool may_overhang = window->pads_after[i] + window->strides[i] > window->Reach(i).constant();
+    const bool may_overhang =
+        window->pads_after[i] + window->strides[i] > window->Reach(i).constant();
     if (may_overhang && !n.y().dim(i + 2).constant()) axes.push_back(i + 2);
   }
   if (axes.empty()) return std::nullopt;
@@ -77,7 +78,8 @@ std::optional<Values> DropWindowsInPadding(const Node& node) {
   Operands counts;
   for (const int64_t axis : axes) {
     const int64_t stride = window->strides[axis - 2];
-    counts.emplace_back((SizeOf(n.x(), axis) + (window->pads_before[axis - 2] + stride - 1)) / stride);
+    counts.emplace_back((SizeOf(n.x(), axis) + (window->pads_before[axis - 2] + stride - 1)) /
+                        stride);
   }
   // A new node, since its sizes must not pass for those of the result.
   Values outputs = n.builder().Op(node.op_type, {n.x()}, node.attributes, node.outputs.size());

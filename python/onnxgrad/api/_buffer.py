@@ -79,7 +79,9 @@ class Buffer:
 
     @classmethod
     def from_tensor_data(cls, data: _core.TensorData) -> "Buffer":
-        return cls.holding(np.frombuffer(memoryview(data), numpy_type(data.dtype)).reshape(data.dims))
+        return cls.holding(
+            np.frombuffer(memoryview(data), numpy_type(data.dtype)).reshape(data.dims)
+        )
 
     def view(self) -> Array:
         """The content, for reading at once. On the CPU it is no copy."""
