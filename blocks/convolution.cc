@@ -58,7 +58,7 @@ Value Sliding::Mirrored(Value weight) const {
 
 Value Sliding::Spread(Value small, Value weight) const {
   // Without strides this is a plain convolution, which runtimes do faster.
-  if (window_.strides == Ints(window_.rank(), 1)) {
+  if (std::ranges::count(window_.strides, 1) == window_.rank()) {
     const Value reach = (kernel_sizes_ - 1) * window_.dilations;
     return Convolve(small, reach - before_, reach - after_, Mirrored(weight), window_.strides,
                     window_.dilations);

@@ -55,7 +55,8 @@ std::vector<Type> ScanBodyTypes(const NodeView& n) {
   const Ints axes = n.IntList("scan_input_axes");
   std::vector<Type> types;
   for (int64_t i = batched ? 1 : 0; i < std::ssize(n.inputs()); ++i) {
-    Ints dropped(batched ? 1 : 0);
+    Ints dropped;
+    if (batched) dropped.push_back(0);
     if (i >= states) dropped.push_back(i - states < std::ssize(axes) ? axes[i - states] : 0);
     types.push_back(WithoutAxes(n.x(i).type(), dropped));
   }

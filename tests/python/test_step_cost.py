@@ -76,7 +76,7 @@ def executed_nodes(path, feeds, folder):
     return [name.removesuffix("_kernel_time") for name in events if name.endswith("_kernel_time")]
 
 
-@pytest.mark.parametrize("case, gone", RECOGNIZED, ids=repr)
+@pytest.mark.parametrize("case, gone", RECOGNIZED, ids=[repr(case) for case, _ in RECOGNIZED])
 def test_a_spelled_out_function_is_differentiated_whole(case, gone, tmp_path):
     options = ["--requires-grad", *case.variables]
     assert not gone & operators_in(generate(case.model(), tmp_path, *options).model("training"))
