@@ -15,6 +15,7 @@
 #include "ir/schema.h"
 #include "passes/import.h"
 #include "passes/lower.h"
+#include "passes/merge_adapters.h"
 #include "passes/simplify.h"
 
 namespace onnxgrad {
@@ -37,6 +38,7 @@ class Exporter {
     Model model{.name = "inference"};
     ASSIGN_OR_RETURN(model.outputs, Outputs());
     ASSIGN_OR_RETURN(Values roots, WithWeights(model.roots(), checkpoint));
+    if (!options_.keep_adapters) roots = MergeAdapters(arena_, roots);
     const int opset = std::max(eval_.opset, kOldestOutputOpset);
     roots = Lower(arena_, roots, {.opset = opset});
     RETURN_IF_ERROR(arena_.faults().status());

@@ -1,11 +1,16 @@
 #include "artifacts/finish.h"
 
+#include <algorithm>
+
+#include "ir/dim.h"
 #include "ir/footprint.h"
 #include "optim/update.h"
 #include "passes/fold_transposes.h"
 #include "passes/recompute.h"
+#include "passes/runtime_faults.h"
 #include "passes/share_sizes.h"
 #include "passes/simplify.h"
+#include "passes/static_forms.h"
 
 namespace onnxgrad {
 
@@ -23,6 +28,13 @@ void AddRecomputation(Arena& arena, Model& model) {
       forward.push_back(port.value);
   }
   model.SetRoots(Recompute(arena, model.roots(), forward));
+}
+
+void SuitCompilers(Arena& arena, int opset, Model& model) {
+  model.SetRoots(MoveSquareWeightsLeft(arena, model.roots(), ValuesOf(model.inputs)));
+  const auto is_static = [](const Port& port) { return StaticDims(port.type.shape).has_value(); };
+  if (!std::ranges::all_of(model.inputs, is_static)) return;
+  model.SetRoots(UseStaticForms(arena, model.roots(), opset));
 }
 
 std::optional<uint64_t> EstimateStepMemory(const Model& training,

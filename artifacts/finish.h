@@ -16,6 +16,9 @@ void Finish(Arena& arena, const LowerOptions& lowering, const Values& constants,
 // For a model that holds a backward pass.
 void AddRecomputation(Arena& arena, Model& model);
 
+// For target `standard`: spellings that runtimes other than onnxruntime need.
+void SuitCompilers(Arena& arena, int opset, Model& model);
+
 // The weights, the gradients, the optimizer's state and the activations at their peak. Nothing
 // unless all dims are numbers.
 std::optional<uint64_t> EstimateStepMemory(const Model& training,

@@ -187,6 +187,9 @@ class Pipeline {
     }
     if (options_.recompute) AddRecomputation(arena_, models.training);
     if (options_.recompute && models.step) AddRecomputation(arena_, *models.step);
+    if (!is_ort) {
+      for (Model* model : models.all()) SuitCompilers(arena_, report_.opset, *model);
+    }
     report_.step_memory = EstimateStepMemory(models.training, optimizer_);
     return arena_.faults().status();
   }

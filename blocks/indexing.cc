@@ -108,6 +108,11 @@ Value PadOrCrop(Value x, int64_t first_axis, Value before, Value after) {
   return WithShape(result, shape);
 }
 
+Value FitAxis(Value x, Value axis, Value size) {
+  const Value pads = JoinSizes(x.builder(), {0, Max(size - Gather(ShapeOf(x), axis), 0)});
+  return Op("Slice", {Op("Pad", {x, pads, Value(), axis}), Ints{0}, size, axis});
+}
+
 Value ScatterAdd(Value shape, Value indices, Value updates, int64_t axis) {
   // Not ScatterND, whose sums race in onnxruntime when indices repeat.
   const Value wide = Widen(updates);

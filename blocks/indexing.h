@@ -49,6 +49,9 @@ Value Indicator(Value condition, DType dtype);
 // `after` are int64 lists of equal length, for the axes from `first_axis` on.
 Value PadOrCrop(Value x, int64_t first_axis, Value before, Value after);
 
+// Cuts the end of an axis, or adds zeros there. `axis` and `size` are lists of one element.
+Value FitAxis(Value x, Value axis, Value size);
+
 // ScatterElements that sums into zeros of `shape` (an int64 list), also at repeated indices.
 Value ScatterAdd(Value shape, Value indices, Value updates, int64_t axis);
 

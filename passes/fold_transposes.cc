@@ -40,14 +40,17 @@ Value OfMatMul(const NodeView& n) {
 Value OfTranspose(const NodeView& n) {
   const Node* gemm = ProducerIf(Plain(Untransposed(n.y())), "Gemm");
   if (gemm == nullptr || !gemm->generated || View(*gemm).x(2)) return {};
-  const NodeView product = View(*gemm);
+  return TransposedGemm(View(*gemm));
+}
+
+}  // namespace
+
+Value TransposedGemm(const NodeView& product) {
   return Op("Gemm", {product.x(1), product.x(0)},
             {{"transA", product.Int("transB") == 0},
              {"transB", product.Int("transA") == 0},
              {"alpha", product.Float("alpha", 1)}});
 }
-
-}  // namespace
 
 Values FoldTransposes(Arena& arena, const Values& roots) {
   const auto hook = [&arena](const Node& node, const Node&) -> std::optional<Values> {

@@ -9,6 +9,9 @@ namespace onnxgrad {
 
 Values FoldTransposes(Arena& arena, const Values& roots);
 
+// The transpose of a Gemm without a bias, as one Gemm.
+Value TransposedGemm(const NodeView& product);
+
 }  // namespace onnxgrad
 
 #endif  // ONNXGRAD_PASSES_FOLD_TRANSPOSES_H_

@@ -72,6 +72,12 @@ absl::Status Bind(const onnx::ValueInfoProto& info, Value value, DimMeanings& di
   return absl::OkStatus();
 }
 
+// Tools name a dim that the user did not, as in "MatMullogits_dim_0" or "unk__12".
+bool IsMadeUp(std::string_view name) {
+  const std::string_view stem = name.substr(0, name.find_last_not_of("0123456789") + 1);
+  return stem.size() < name.size() && (stem.ends_with("_dim_") || stem == "unk__");
+}
+
 // The type under which an input or output is declared again: with the user's names for its dims.
 Type Labelled(const Type& inferred, const onnx::ValueInfoProto& info, const DimMeanings& dims) {
   const Type declared = TypeFromProto(info.type(), [&dims](const std::string& name) {
@@ -83,7 +89,8 @@ Type Labelled(const Type& inferred, const onnx::ValueInfoProto& info, const DimM
   for (size_t axis = 0; axis < type.shape->size(); ++axis) {
     const Dim& label = (*declared.shape)[axis];
     Dim& dim = (*type.shape)[axis];
-    if (!dim.constant() && !label.constant() && IsResolved(label)) dim = label;
+    const bool is_better = !IsResolved(dim) || !IsMadeUp(label.ToString());
+    if (!dim.constant() && !label.constant() && IsResolved(label) && is_better) dim = label;
   }
   return type;
 }

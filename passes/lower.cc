@@ -1,13 +1,12 @@
 #include "passes/lower.h"
 
-#include <algorithm>
-
 #include "blocks/kernels.h"
 #include "ir/dtype.h"
 #include "ir/rewrite.h"
 #include "ir/schema.h"
 #include "passes/expand.h"
 #include "passes/lift.h"
+#include "passes/runtime_faults.h"
 #include "passes/windows_in_doubt.h"
 
 namespace onnxgrad {
@@ -27,8 +26,10 @@ class Lowering {
     if (AnyPoisoned(node.inputs) || (options_.keeps_kernels && HasKernel(node)))
       return std::nullopt;
     const size_t first_new = arena_.node_count();
-    if (const std::optional<Values> padded = SpellOutSamePadding(node))
-      return Run(*padded, first_new);
+    for (const auto respell : {SpellOutSamePadding, SpellOutCountedPadding, AvoidKernelFault}) {
+      if (const std::optional<Values> safe = respell(node)) return Run(*safe, first_new);
+    }
+
     const Schema* newest = node.domain.empty() ? arena_.schemas().Find(node) : nullptr;
     if (newest == nullptr || node.call) {
       const std::optional<Values> expanded = node.call ? ExpandNode(node) : TryExpand(node);

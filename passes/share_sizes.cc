@@ -14,9 +14,12 @@ class SizeSharing {
     if (node.scope != nullptr) return std::nullopt;
     Lineage lineage = 0;
     for (const Value input : Dependencies(node)) lineage |= LineageOf(input);
+    // After no iteration, onnxruntime gives a loop's stacked outputs other sizes than they declare.
+    if (node.Is("Loop")) lineage |= kPastLoop;
     const NodeView n = View(node);
     const bool reads_sizes = node.generated && (node.Is("Shape") || node.Is("Size")) &&
-                             node.attributes.empty() && n.x().has_rank();
+                             node.attributes.empty() && n.x().has_rank() &&
+                             (lineage & kPastLoop) == 0;
     const Values outputs = reads_sizes ? Values{Shared(n)} : node.outputs;
     for (const Value output : outputs) Note(output, lineage);
     return outputs;
@@ -27,6 +30,7 @@ class SizeSharing {
   // within one lineage, so that inputs whose dims merely have one name keep their own sizes, and
   // the loss still notices labels of another shape.
   using Lineage = uint64_t;
+  static constexpr Lineage kPastLoop = Lineage{1} << 63U;
 
   struct Source {
     Value tensor;
@@ -36,7 +40,7 @@ class SizeSharing {
 
   Lineage LineageOf(Value value) {
     if (value.def()->tensor != nullptr) return 0;
-    if (!lineages_.contains(value.def())) Note(value, Lineage{1} << (inputs_++ % 64));
+    if (!lineages_.contains(value.def())) Note(value, Lineage{1} << (inputs_++ % 63));
     return lineages_[value.def()];
   }
 

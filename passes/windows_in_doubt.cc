@@ -59,6 +59,24 @@ std::optional<Values> SpellOutSamePadding(const Node& node) {
   return Values{WithShape(y, n.y().type().shape)};
 }
 
+std::optional<Values> SpellOutCountedPadding(const Node& node) {
+  if (!node.Is("AveragePool")) return std::nullopt;
+  const NodeView n = View(node);
+  if (n.Int("ceil_mode") == 0 || n.Int("count_include_pad") == 0) return std::nullopt;
+  const auto window = ReadWindow(n, std::ssize(n.IntList("kernel_shape")));
+  if (!window || window->pads_to_same() || !n.x().has_rank()) return std::nullopt;
+
+  const Arena::Origin origin(*n.builder().arena(), node.name, [&node] { return Describe(node); });
+  Attributes attributes = node.attributes;
+  for (const char* name : {"auto_pad", "pads", "count_include_pad"}) attributes.erase(name);
+  const Value before = n.builder().List(window->pads_before);
+  const Value padded = PadOrCrop(n.x(), 2, before, n.builder().List(window->pads_after));
+  const Value starts = (ShapeOf(n.x(), 2, n.x().rank()) + before - 1) / window->strides + 1;
+  const Value y = Op("Slice", {Op("AveragePool", {padded}, attributes), Ints(window->rank()),
+                               starts, AxisRange(2, n.x().rank())});
+  return Values{WithShape(y, n.y().type().shape)};
+}
+
 std::optional<Values> DropWindowsInPadding(const Node& node) {
   if (!node.Is("MaxPool") && !node.Is("AveragePool") && !node.Is("LpPool")) return std::nullopt;
   const NodeView n = View(node);

@@ -15,6 +15,11 @@ namespace onnxgrad {
 // Returns the node's outputs with that padding made explicit, or nothing if it is not in doubt.
 std::optional<Values> SpellOutSamePadding(const Node& node);
 
+// With ceil_mode and count_include_pad, onnxruntime 1.19.2 also counts what overhangs the padding.
+//
+// Returns an AveragePool over a padded input, or nothing if the node is no such pooling.
+std::optional<Values> SpellOutCountedPadding(const Node& node);
+
 // With ceil_mode, a last window that would start in the padding does not count. Shape inference
 // counts it before opset 22, and so do some kernels; a runtime then folds Shape to a wrong size.
 //

@@ -127,6 +127,36 @@ void ChannelNormShape(Inference& n) {
   }
 }
 
+// ONNX's inference takes a length that is given at run time for the input's.
+void DftShape(Inference& n) {
+  InferWithOnnx(n);
+  if (n.failed() || !n.out().shape || !n.x(1) || n.x(1).constant_ints()) return;
+  const std::optional<Ints> axis = n.x(2) ? n.x(2).constant_ints() : Ints{-2};
+  if (!axis || axis->size() != 1) return;
+  for (const int64_t index : n.Axes(*axis, std::ssize(*n.out().shape)))
+    (*n.out().shape)[index] = {};
+}
+
+// ONNX's inference computes with a symbolic size as if it were 0.
+void AttentionShape(Inference& n) {
+  InferWithOnnx(n);
+  if (n.failed() || !n.HasRanks(3, 3)) return;
+  const bool merged = n.x().rank() == 3;
+  const Dim batch = n.x().dim(0);
+  const Dim queries = n.x().dim(merged ? 1 : 2);
+  const Dim keys = n.x(1).dim(merged ? 1 : 2) + (n.x(4) ? n.x(4).dim(2) : 0);
+  const Dim heads = merged ? n.Int("q_num_heads") : n.x().dim(1);
+  const Dim groups = merged ? n.Int("kv_num_heads") : n.x(1).dim(1);
+  const auto head_size = [&](Value x) { return merged ? FloorDiv(x.dim(2), groups) : x.dim(3); };
+  const Shape shapes[] = {merged ? Shape{batch, queries, heads * head_size(n.x(2))}
+                                 : Shape{batch, heads, queries, head_size(n.x(2))},
+                          {batch, groups, keys, head_size(n.x(1))},
+                          {batch, groups, keys, head_size(n.x(2))},
+                          {batch, heads, queries, keys}};
+  for (size_t i = 0; i < std::min(n.types().size(), std::size(shapes)); ++i)
+    n.out(i).shape = shapes[i];
+}
+
 void CastShape(Inference& n) {
   const int64_t to = n.Int("to");
   const auto dtype = static_cast<DType>(to);
@@ -181,6 +211,8 @@ void AddMathShapes(ShapeRules& rules) {
   };
   rules["Gemm"] = GemmShape;
   rules["Einsum"] = EinsumShape;
+  rules["DFT"] = DftShape;
+  rules["Attention"] = AttentionShape;
   rules["ArgMax"] = rules["ArgMin"] = ArgExtremeShape;
   rules["LayerNormalization"] = rules["RMSNormalization"] = LayerNormShape;
   rules["BatchNormalization"] = rules["InstanceNormalization"] = ChannelNormShape;

@@ -208,7 +208,9 @@ Grads LoopRule(Backward& n) {
   for (const Value capture : summed) sweep.Accumulate(capture, *total++);
   for (const Node* reader : readers) {
     const Value table = reader->inputs[0];
-    const Value rows = Flip(Reshape(*total++, {tape.count(), ShapeOf(table, 1, table.rank())}), 0);
+    // After no iteration, onnxruntime gives the stack other sizes than it declares.
+    const Value sizes = JoinSizes(n.builder(), {tape.count(), ShapeOf(table, 1, table.rank())});
+    const Value rows = Flip(Op("Reshape", {*total++, sizes}, {{"allowzero", 1}}), 0);
     sweep.Accumulate(table,
                      PadOrCrop(rows, 0, n.builder().List({0}), SizeOf(table, 0) - tape.count()));
   }

@@ -123,7 +123,7 @@ void AddLayoutRules(Rules& rules) {
   rules.Add("Concat", ConcatRule).AnyRank();
   rules.Add("Tile", TileRule).Only({0});
   rules.Add("Pad", PadRule).AnyRank().Only({0, 2});
-  rules.Add("Range", RangeRule).Only({0, 2});
+  rules.Add("Range", RangeRule).AnyRank().Only({0, 2});
 }
 
 }  // namespace onnxgrad

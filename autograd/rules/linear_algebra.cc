@@ -91,11 +91,7 @@ Grads DftRule(Backward& n) {
   const Value length = inverse ? size(n.y()) : n.x(1) ? JoinSizes(builder, {n.x(1)}) : size(n.x());
 
   const Value dy = Widen(n.dy());
-  const auto fit = [&](Value tensor, Value wanted) {
-    const Value pads = JoinSizes(builder, {0, Max(wanted - size(tensor), 0)});
-    return Op("Slice", {Op("Pad", {tensor, pads, Value(), axis}), Ints{0}, wanted, axis});
-  };
-  Value dx = Op("DFT", {inverse ? dy : fit(dy, length), Value(), AsScalar(axis)},
+  Value dx = Op("DFT", {inverse ? dy : FitAxis(dy, axis, length), Value(), AsScalar(axis)},
                 {{"inverse", !inverse}, {"onesided", inverse && halved}});
   const Value scale = Cast(AsScalar(length), dy.dtype());
   dx = inverse ? dx / scale : dx * scale;
@@ -106,7 +102,7 @@ Grads DftRule(Backward& n) {
         Where(Equal(bins, 0) | Equal(bins * 2, length), builder.Scalar(1, dy.dtype()), 2);
     dx = dx * Reshape(counts, {Where(Equal(builder.List(AxisRange(0, rank)), axis), size(dx), 1)});
   }
-  return {Slice(fit(dx, size(n.x())), -1, 0, SizeOf(n.x(), -1))};
+  return {Slice(FitAxis(dx, axis, size(n.x())), -1, 0, SizeOf(n.x(), -1))};
 }
 
 }  // namespace

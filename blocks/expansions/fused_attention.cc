@@ -52,8 +52,8 @@ Value MaskedScores(const NodeView& n, Projections& heads, Value mask, Value bias
     const Value key_count = SizeOf(scores, 3);
     Value last = Unsqueeze(Iota(query_count), {1});
     if (past_keys) last = last + SizeOf(past_keys, 2);
-    // A single query sees every key.
-    last = Where(Equal(query_count, 1), key_count, last);
+    // The last query sees every key, even if there are more keys than queries.
+    last = Where(Equal(Unsqueeze(Iota(query_count), {1}), query_count - 1), key_count, last);
     scores = KeepScores(Iota(key_count) <= last, scores);
   }
   return scores;

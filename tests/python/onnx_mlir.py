@@ -44,7 +44,7 @@ def unsupported(model):
                     found.add("Cast from {} to {}".format(*map(TensorProto.DataType.Name, pair)))
                 continue
             case "LogSoftmax":
-                fits = attributes.get("axis", 0) not in (0, 1)
+                fits = attributes.get("axis", -1) >= 2
             case "Pad":
                 fits = not inputs[3]
             case "Pow":

@@ -122,7 +122,9 @@ def weighted_sum_over_two_outputs(artifacts, onnxblock):
         def build(self, scores, hidden):
             first = onnxblock.loss.CrossEntropyLoss()(scores, labels_name="classes")
             second = onnxblock.loss.MSELoss()(hidden, target_name="features")
-            return blocks.Add()(first, blocks.Mul()(blocks.Constant(0.3)(), second))
+            # A Constant block has the shape [1], which onnxblock cannot sum to a scalar.
+            self.base.graph.initializer.append(helper.make_tensor("share", 1, [], [0.3]))
+            return blocks.Add()(first, blocks.Mul()("share", second))
 
     model = network(outputs="float[batch, 3] y, float[batch, 5] hidden")
     artifacts.generate_artifacts(model, ALL, [], TwoTerms(), artifacts.OptimType.SGD)

@@ -65,7 +65,7 @@ ELEMENTWISE = [
         # Scalar weights would be refused, since the length of y is inferred from them.
         "start = Squeeze(a) limit = Squeeze(b) delta = Squeeze(c) y = Range(start, limit, delta)",
         a=np.float32([0.3]),
-        b=np.float32([2.5]),
+        b=[2.5],
         c=np.float32([0.5]),
     ),
 ]
@@ -245,6 +245,12 @@ LAYOUT = [
     Case("y = Pad(x, p, v, axes)", x=(2, 3), p=[1, 2], v=(), axes=[-1]),
     Case("y = Pad(x, p, v, axes)", x=(2, 3), p=A([1, 2]), v=(), axes=A([0])),
     Case('y = Pad<mode="wrap">(x, p, "", axes)', x=(2, 3), p=[4, 2], axes=[1]),
+    Case(
+        'y = Pad<mode="wrap">(x, p)',
+        x=(3, 4),
+        p=[-1, 5, 3, -2],
+        oracle=lambda x: x[1:, :2][[0, 1, 0, 1, 0]][:, [1, 0, 1, 0, 1, 0, 1]],
+    ),
     *each(
         'y = Pad<mode="$">(x, p)',
         "constant edge reflect",
@@ -526,7 +532,7 @@ RESIZING = [
         n=[1, 1, 4, 3],
         oracle=ORT,
     ),
-    Case('y = Resize<mode="linear">(x, "", "", n)', x=(1, 1, 2, 3, 2), n=A([1, 1, 3, 2, 4])),
+    Case('y = Resize<mode="linear">(x, "", "", N)', x=(1, 1, 2, 3, 2), N=A([1, 1, 3, 2, 4])),
     Case('y = Resize<mode="linear">(x, "", s)', x=(1, 2, 3), s=[1, 1, 2.0]),
     Case(
         'y = Resize<nearest_mode="floor",coordinate_transformation_mode="asymmetric">(x, "", s)',

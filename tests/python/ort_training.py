@@ -60,7 +60,8 @@ def _run_job(folder, steps, learning_rate, nominal, export):
         return state, Module(folder / "training_model.onnx", state, folder / "eval_model.onnx")
 
     def first(outputs):
-        return outputs[0] if isinstance(outputs, (tuple, list)) else outputs
+        output = outputs[0] if isinstance(outputs, (tuple, list)) else outputs
+        return output.numpy() if hasattr(output, "numpy") else output  # If there is no input.
 
     state, module = load("checkpoint")
     if nominal:

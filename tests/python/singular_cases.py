@@ -155,6 +155,14 @@ def dynamically_quantized(x):
 
 
 INT8_WEIGHT = (normal(4, 3) * 40).astype(np.int8)
+UINT8_WEIGHT = (INT8_WEIGHT.astype(int) // 2 + 120).astype(np.uint8)
+LEVELS = {"s": Fixed(np.float32(2**-6)), "z": Fixed(np.uint8(120))}
+
+
+def on_levels(x):
+    return straight_through(x, 2**-6, 120, 0, 255)
+
+
 QUANTIZATION = [
     *(
         Case(
@@ -224,6 +232,49 @@ QUANTIZATION = [
         w=Fixed(np.abs(INT8_WEIGHT).astype(np.uint8).reshape(1, 2, 3, 2)),
         w_scale=[0.01],
         oracle=lambda x, w: F.conv2d(dynamically_quantized(x), w.double() * 0.01, padding=(1, 0)),
+    ),
+    *(
+        Case(
+            nodes,
+            x=(2, 4),
+            w=Fixed(INT8_WEIGHT // 2),
+            w_zero=Fixed(np.int8(3)),
+            w_scale=[0.01, 0.02, 0.03],
+            B=(3,),
+            oracle=lambda x, w, w_scale, B: dynamically_quantized(x) @ ((w - 3) * w_scale) + B,
+        )
+        for nodes in (
+            "y = com.microsoft.DynamicQuantizeMatMul(x, w, w_scale, w_zero, B)",
+            """q, s, z = DynamicQuantizeLinear(x)
+            y = com.microsoft.MatMulIntegerToFloat(q, w, s, w_scale, z, w_zero, B)""",
+        )
+    ),
+    Case(
+        """q = com.microsoft.QuantizeLinear(x, s, z)
+        y = com.microsoft.DequantizeLinear(q, s, z)""",
+        x=(3, 4),
+        **LEVELS,
+        oracle=lambda x: on_levels(x),
+    ),
+    Case(
+        """q = QuantizeLinear(x, s, z)  p = QLinearMatMul(q, s, z, w, w_scale, z, s, z)
+        y = DequantizeLinear(p, s, z)""",
+        x=(2, 4),
+        w=Fixed(UINT8_WEIGHT),
+        w_scale=Fixed(np.float32(0.0137)),
+        **LEVELS,
+        oracle=lambda x, w, w_scale: on_levels(on_levels(x) @ ((w.double() - 120) * w_scale)),
+    ),
+    Case(
+        """q = QuantizeLinear(x, s, z)  p = QLinearConv(q, s, z, w, w_scale, z, s, z)
+        y = DequantizeLinear(p, s, z)""",
+        x=(1, 2, 4, 3),
+        w=Fixed(UINT8_WEIGHT.reshape(1, 2, 3, 2)),
+        w_scale=Fixed(np.float32(0.0137)),
+        **LEVELS,
+        oracle=lambda x, w, w_scale: on_levels(
+            F.conv2d(on_levels(x), (w.double() - 120) * w_scale)
+        ),
     ),
 ]
 

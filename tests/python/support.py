@@ -186,7 +186,7 @@ def check_shapes(model, feeds):
     graph.output.extend(tensors[name] for name in sorted(extra))
     values = run(exposed, feeds, optimize=False) | feeds
 
-    sizes = {}
+    sizes, has_loop = {}, "Loop" in operators_in(model)
     for value in (*model.graph.input, *tensors.values()):
         if value.name not in values or not value.type.tensor_type.HasField("shape"):
             continue
@@ -194,6 +194,8 @@ def check_shapes(model, feeds):
         message = f"{value.name} is declared {shape} but is {real}, with {sizes}"
         assert len(shape) == len(real), message
         for dim, size in zip(shape, real, strict=True):
+            if size == 0 and isinstance(dim, str) and (has_loop or "max(" in dim):
+                continue  # The two cases of an empty tensor that docs/shapes.md names.
             assert dim is None or _size_of(dim, size, sizes) == size, message
     return values
 
@@ -225,7 +227,8 @@ class Case:
       another array  data: a graph input
       a list         a constant, int64 or float32; use Fixed(array) for others
     With symbolic shapes, each dim of each input has a name of its own, except that inputs with a
-    capital initial (weights) stay initializers. The loss is a random weighting of `outputs`.
+    capital initial stay static, and as weights stay initializers.
+    The loss is a random weighting of `outputs`.
 
     `oracle` is one of
       "reference"    float64 finite differences on onnx.reference
@@ -287,7 +290,8 @@ class Case:
         text = f"case () => ({outputs}) {{\n{self.nodes}\n{loss_nodes}\n}}"
         model = build_model(text, weights, opset=self.opset, functions=self.functions)
         for name, array in inputs.items():
-            shape = [f"{name}_{axis}" for axis in range(array.ndim)] if symbolic else array.shape
+            names = [f"{name}_{axis}" for axis in range(array.ndim)]
+            shape = names if symbolic and name[0].islower() else array.shape
             element = helper.np_dtype_to_tensor_dtype(array.dtype)
             model.graph.input.append(helper.make_tensor_value_info(name, element, shape))
         return model

@@ -152,10 +152,15 @@ def test_matches_the_kernel(case, tmp_path):
     check_expansion(case, tmp_path)
 
 
-@pytest.mark.parametrize("dtype", [np.float16, np.float64])
+# No rotary embedding exists in float64.
+@pytest.mark.parametrize("case", [c for c in COMPLETE if "Cos" not in c.nodes], ids=repr)
+def test_float64(case, tmp_path):
+    check_in_dtype(case, np.float64, tmp_path)
+
+
 @pytest.mark.parametrize("case", COMPLETE, ids=repr)
-def test_other_float_types(case, dtype, tmp_path):
-    check_in_dtype(case, dtype, tmp_path)
+def test_float16(case, tmp_path):
+    check_in_dtype(case, np.float16, tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,8 @@ def grid_sample(mode, padding, align, x=(2, 2, 3, 4), grid=None, opset=21):
         grid = uniform(-1.4, 1.4, 2, *[3] * axes, axes)
         grid[0, 0] *= 4
     nodes = f"y = GridSample<{attributes}>(x, grid)"
+    if mode == "nearest":  # No gradient passes its rounding.
+        grid = Fixed(grid)
     return Case(nodes, oracle=oracle, opset=opset, x=x, grid=grid)
 
 
@@ -69,10 +71,12 @@ BOXES = np.float32(
 
 
 def roi_align(mode, transformation="half_pixel", ratio=0):
-    return kernel(
+    return Case(
         f'y = RoiAlign<mode="{mode}", sampling_ratio={ratio}, '
         f'coordinate_transformation_mode="{transformation}", output_height=2, output_width=3, '
         "spatial_scale=0.5>(x, boxes, images)",
+        # In mode max, terms lie so close that only the small steps of float64 keep their order.
+        oracle="reference" if mode == "max" else "onnxruntime",
         x=(2, 2, 5, 6),
         boxes=Fixed(BOXES),
         images=np.array([1, 0, 0, 1, 1]),
@@ -112,7 +116,7 @@ CASES = [
     ),
     stft((2, 14, 1), window=8),
     stft((2, 14, 1), length=4, onesided=0, run_time=True),
-    stft((2, 14), window=4, length=4),
+    stft((2, 14, 1), window=4, length=4),
     *(
         roi_align(*choice)
         for choice in itertools.product(["avg", "max"], ["half_pixel", "output_half_pixel"], [0, 2])
@@ -131,7 +135,7 @@ def test_matches_the_kernel(case, tmp_path):
     "case",
     [
         stft((2, 14, 2), window=5, onesided=0),
-        stft((2, 14, 2), length=6, run_time=True),
+        stft((2, 14, 2), length=6, onesided=0, run_time=True),
         stft((1, 11, 1), window=5, length=5, run_time=True),
         stft((1, 7, 1)),
         Case(

@@ -175,7 +175,7 @@ def test_initial_values_follow_from_the_seed_and_the_name_alone(tmp_path):
         return hashlib.sha256(artifacts.checkpoint["fc2.weight.lora_A"]).hexdigest()[:16]
 
     # Recorded, so that a platform or a change that gives other values is noticed.
-    assert initial("fc2.weight") == initial("fc*", "--seed", 0) == "RECORD"
+    assert initial("fc2.weight") == initial("fc*", "--seed", 0) == "b723595c84972190"
     assert len({initial("fc*", "--seed", seed) for seed in (0, 1, 2**32)}) == 3
 
 

@@ -10,6 +10,7 @@ from control_flow_cases import CONTROL_FLOW_CASES
 from operator_cases import OPERATOR_CASES
 from singular_cases import SINGULAR_CASES
 from support import check_gradients, operators_in, run_cli
+from test_matmul_nbits import packed_model
 
 CASES = [*OPERATOR_CASES, *CONTROL_FLOW_CASES, *SINGULAR_CASES, *COMPOSITE_CASES]
 
@@ -25,6 +26,7 @@ def test_every_differentiable_operator_has_a_case():
     differentiable = set(re.findall(row, run_cli("--list-ops").stdout, re.MULTILINE))
     assert {"Add", "Conv", "Loop"} <= differentiable
     covered = set().union(*(operators_in(case.forward_model()) for case in CASES))
+    covered |= operators_in(packed_model())
     for path in Path(__file__).parent.glob("test_expansions*.py"):
         covered |= importlib.import_module(path.stem).COVERED
     assert not differentiable - covered

@@ -9,7 +9,10 @@ from test_operators import CASES
 pytestmark = needs_runtime
 
 FLOAT32_CASES = [
-    case for case in CASES if all(v.dtype == np.float32 and v.size for v in case.variables.values())
+    case
+    for case in CASES
+    if all(v.dtype == np.float32 and v.size for v in case.variables.values())
+    and "DFT<inverse=1,onesided=1>" not in case.nodes  # This runtime refuses to load it.
 ]
 
 

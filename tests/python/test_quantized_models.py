@@ -21,8 +21,9 @@ def quantize_static(source, result, per_channel):
 
 
 def quantize_dynamic(source, result, per_channel):
-    # The full range overflows in the integer kernels of some processors.
-    quantization.quantize_dynamic(source, result, per_channel=per_channel, reduce_range=True)
+    # Signed weights overflow in the integer kernels of some processors.
+    unsigned = quantization.QuantType.QUInt8
+    quantization.quantize_dynamic(source, result, per_channel=per_channel, weight_type=unsigned)
 
 
 @pytest.mark.parametrize("per_channel", [False, True])

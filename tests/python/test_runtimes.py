@@ -16,6 +16,8 @@ from support import assert_close, check_structure, generate, normal, run
 from torch import nn
 
 KINDS = ("training", "eval", "optimizer")
+# docs/runtimes.md names these.
+UNAVOIDABLE = {"Cast from BOOL to FLOAT", "Cast from INT64 to FLOAT", "Cast from INT64 to BOOL"}
 
 
 class RmsNormMlp(Classifier):
@@ -76,7 +78,7 @@ def test_only_what_onnx_mlir_lists(build, case, dynamo):
     for kind in KINDS:
         check_structure(artifacts.path(kind))
     found = {kind: onnx_mlir.unsupported(artifacts.model(kind)) for kind in KINDS}
-    assert found == dict.fromkeys(KINDS, set())
+    assert all(uses <= UNAVOIDABLE for uses in found.values()), found
 
 
 def on_reference(path, feeds, _):

@@ -130,7 +130,9 @@ def test_recomputation_halves_the_memory_and_keeps_the_gradients(make, tmp_path)
     order = executed_nodes(artifacts.path("training"), artifacts.checkpoint | FEEDS, tmp_path)
     again = [at for at, name in enumerate(order) if re.search("/again/(Softmax|Tanh)", name)]
     assert len(again) >= 5
-    assert again[0] > min(at for at, name in enumerate(order) if "/grad/Gemm" in name)
+    products = [at for at, name in enumerate(order) if "/grad/Gemm" in name]
+    assert again[0] > min(at for at, name in enumerate(order) if name.startswith("loss/grad"))
+    assert again[-1] > products[len(products) // 2]
 
 
 def test_recomputation_draws_no_second_dropout_mask(tmp_path):

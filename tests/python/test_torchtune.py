@@ -49,6 +49,9 @@ def script(request, lora_llama2, tmp_path_factory):
         parameter.requires_grad = request.param == "all" or "lora" in name
         parameter.data += torch.randn_like(parameter) / 20  # A zero lora_b hides all gradients.
 
+    # The exporter would pass the defaults of forward's keyword-only parameters by position.
+    model.forward = lambda tokens: type(model).forward(model, tokens)
+
     folder = tmp_path_factory.mktemp(request.param)
     path = str(folder / "llama.onnx")
     torch.onnx.export(

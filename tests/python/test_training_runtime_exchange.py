@@ -1,4 +1,4 @@
-"""Checkpoints and artifacts pass both ways between onnxgrad.api and onnxruntime-training.
+"""Checkpoints pass both ways between onnxgrad.api and onnxruntime-training.
 
 The other runtime's part is this file as a script, run once for all cases.
 """
@@ -15,23 +15,15 @@ STEPS = 3
 PROPERTIES = {"epoch": 7, "loss": 0.25, "note": "é"}
 SAVES = [(optimizer, form) for optimizer in ("adamw", "sgd") for form in ("inline", "external")]
 
-# For artifacts that onnxblock itself generates: the loss, and the model's nodes.
-ONNXBLOCK_CASES = {
-    "relu": ("CrossEntropyLoss", "a = Gemm(x, W, B)  h = Relu(a)  y = MatMul(h, V)"),
-    "smooth": (
-        "MSELoss",
-        "a = Gemm(x, W, B)  s = Sigmoid(a)  t = Tanh(s)  h = Softmax(t)  y = MatMul(h, V)",
-    ),
-    "broadcast": ("L1Loss", "m = MatMul(x, W)  a = Add(m, B)  h = LeakyRelu(a)  y = MatMul(h, V)"),
-}
+NODES = "a = Gemm(x, W, B)  h = Relu(a)  y = MatMul(h, V)"
 SHAPES = {"W": (3, 16), "B": (16,), "V": (16, 2)}
 
 
-def train(api, folder, checkpoint, classes=False):
+def train(api, folder, checkpoint):
     """The state after some steps from `checkpoint`. `api` is either runtime's module."""
     rng = np.random.default_rng(0)
     x = rng.normal(size=(5, 3)).astype(np.float32)
-    target = rng.integers(2, size=5) if classes else rng.normal(size=(5, 2)).astype(np.float32)
+    target = rng.normal(size=(5, 2)).astype(np.float32)
     state = api.CheckpointState.load_checkpoint(str(folder / checkpoint))
     module = api.Module(str(folder / "training_model.onnx"), state, str(folder / "eval_model.onnx"))
     optimizer = api.Optimizer(str(folder / "optimizer_model.onnx"), module)
@@ -51,17 +43,12 @@ def run_on_training_runtime(root):
         state = train(api, folder, f"ours_{form}")
         state.properties["seen"] = repr(sorted(state.properties))
         api.CheckpointState.save_checkpoint(state, str(folder / f"theirs_{form}"), True)
-    for name, (loss, _) in ONNXBLOCK_CASES.items():
-        folder = root / name
-        artifacts.generate_artifacts(
-            onnx.load(folder / "model.onnx"),
-            requires_grad=list(SHAPES),
-            loss=artifacts.LossType[loss],
-            optimizer=artifacts.OptimType.AdamW,
-            artifact_directory=folder,
-        )
-        state = train(api, folder, "checkpoint", classes=loss == "CrossEntropyLoss")
-        api.CheckpointState.save_checkpoint(state, str(folder / "theirs"))
+    artifacts.generate_artifacts(
+        onnx.load(root / "adamw" / "model.onnx"),
+        requires_grad=list(SHAPES),
+        loss=artifacts.LossType.MSELoss,
+        artifact_directory=root,
+    )
 
 
 if __name__ == "__main__":
@@ -71,14 +58,14 @@ if __name__ == "__main__":
 from ort_training import INTERPRETER, needs_runtime  # noqa: E402
 from support import assert_close, build_model, generate, normal  # noqa: E402
 
-from onnxgrad import _core, api  # noqa: E402
+from onnxgrad import _core, api, errors  # noqa: E402
 
 pytestmark = needs_runtime
 
 
-def model_of(nodes):
+def forward_model():
     weights = {name: normal(*shape) for name, shape in SHAPES.items()}
-    return build_model(f"g (float[n, 3] x) => (float[n, 2] y) {{ {nodes} }}", weights, opset=17)
+    return build_model(f"g (float[n, 3] x) => (float[n, 2] y) {{ {NODES} }}", weights, opset=17)
 
 
 @pytest.fixture(scope="module")
@@ -86,17 +73,13 @@ def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("exchange")
     for optimizer in ("adamw", "sgd"):
         options = ["--loss", "mse", "--optimizer", optimizer, "--frozen", "B"]
-        model = model_of(ONNXBLOCK_CASES["relu"][1])
-        folder = generate(model, root / optimizer, *options, target="ort").folder
+        folder = generate(forward_model(), root / optimizer, *options, target="ort").folder
         state = train(api, folder, "checkpoint")
         for name, value in PROPERTIES.items():
             state.properties[name] = value
         api.CheckpointState.save_checkpoint(state, folder / "ours_inline", True)
         stored = _core.load_checkpoint(folder / "ours_inline")
         _core.save_checkpoint(stored, folder / "ours_external", inline_limit=0)
-    for name, (_, nodes) in ONNXBLOCK_CASES.items():
-        (root / name).mkdir()
-        onnx.save(model_of(nodes), root / name / "model.onnx")
     command = [INTERPRETER, "-I", __file__, root]
     process = subprocess.run(command, capture_output=True, text=True, check=False)
     assert process.returncode == 0, process.stderr[-3000:]
@@ -122,8 +105,7 @@ def test_each_runtime_resumes_from_the_other(root, optimizer, form):
     assert_same_parameters(train(api, folder, f"theirs_{form}"), train(api, folder, "later"))
 
 
-@pytest.mark.parametrize("name", ONNXBLOCK_CASES)
-def test_onnxblocks_own_artifacts_train_alike(root, name):
-    classes = ONNXBLOCK_CASES[name][0] == "CrossEntropyLoss"
-    theirs = api.CheckpointState.load_checkpoint(root / name / "theirs")
-    assert_same_parameters(train(api, root / name, "checkpoint", classes), theirs)
+def test_onnxblocks_own_kernels_are_refused_with_the_way_out(root):
+    state = api.CheckpointState.load_checkpoint(root / "checkpoint")
+    with pytest.raises(errors.ModelError, match="(?s)com.microsoft.*again with onnxgrad"):
+        api.Module(root / "training_model.onnx", state)

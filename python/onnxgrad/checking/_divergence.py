@@ -55,7 +55,8 @@ def find_divergence(
     if not differing:
         return None
     settled_a = _settled(equals_of_a, tolerance)
-    settled_b = _settled(b.equals_in(a, tolerance), tolerance)
+    equals_of_b = b.equals_in(a, tolerance)
+    settled_b = _settled(equals_of_b, tolerance)
     suspects_a = _suspects(a, [pair.a for pair in differing], settled_a)
     suspects_b = _suspects(b, [pair.b for pair in differing], settled_b)
     pair = differing[0]
@@ -65,6 +66,8 @@ def find_divergence(
             pair = Pair(name, partner, gap, gap <= tolerance)
             break
 
+    settled_a -= _barely_changed(a, equals_of_a)
+    settled_b -= _barely_changed(b, equals_of_b)
     steps_a, steps_b = _steps(a, pair.a, settled_a), _steps(b, pair.b, settled_b)
     starts = dict.fromkeys(name for node in steps_a for name in reads(node) if name in settled_a)
     ends = {name for node in steps_b for name in reads(node)}
@@ -87,6 +90,16 @@ def _settled(equals: Equals, tolerance: float) -> set[str]:
         name
         for name, found in equals.items()
         if min(found.values(), default=math.inf) <= _CERTAIN * tolerance
+    }
+
+
+def _barely_changed(trace: Trace, equals: Equals) -> set[str]:
+    """Sums with a term too small to tell, such as an epsilon, which may be the very difference."""
+    return {
+        name
+        for name, found in equals.items()
+        if (node := trace.graph.producers[name]).op_type == "Add"
+        and any(found.keys() & equals.get(source, {}).keys() for source in node.input)
     }
 
 
