@@ -88,6 +88,7 @@ def test_it_trains_with_pytorchs_gradients(script):
     state = CheckpointState.load_checkpoint(folder / "checkpoint")
     module = Module(folder / "training_model.onnx", state)
     optimizer = Optimizer(folder / "optimizer_model.onnx", module)
+    optimizer.set_learning_rate(0.01)
 
     loss, output = module(*feeds.values())
     assert output.shape == (3, 8, VOCABULARY)
