@@ -56,10 +56,13 @@ class FileWriter {
     return absl::OkStatus();
   }
 
-  absl::Status Finish() {
+  absl::Status Finish(bool sync) {
     RETURN_IF_ERROR(Flush());
     // EINVAL: the file system has nothing to synchronise.
-    if (fsync(file_.get()) != 0 && errno != EINVAL) return CannotWrite(shown_, errno);
+    if (sync && fsync(file_.get()) != 0 && errno != EINVAL) return CannotWrite(shown_, errno);
+    // A network file system reports a full disk when a descriptor is closed.
+    if (const int twin = dup(file_.get()); twin >= 0 && close(twin) != 0)
+      return CannotWrite(shown_, errno);
     return absl::OkStatus();
   }
 
@@ -104,13 +107,13 @@ class FileWriter {
 }  // namespace
 
 absl::Status WriteNewFile(const std::filesystem::path& path, const std::filesystem::path& shown,
-                          const Pieces& content,
+                          const Pieces& content, bool sync,
                           const std::function<absl::Status(uint64_t)>& on_written) {
   FileDescriptor file(open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
   if (file.get() < 0) return CannotWrite(shown, errno);
   FileWriter writer(std::move(file), shown, on_written);
   for (const Bytes& piece : content.pieces()) RETURN_IF_ERROR(writer.Append(piece));
-  return writer.Finish();
+  return writer.Finish(sync);
 }
 
 absl::Status CannotWrite(const std::filesystem::path& shown, int error_number) {

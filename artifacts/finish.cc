@@ -5,6 +5,7 @@
 #include "ir/dim.h"
 #include "ir/footprint.h"
 #include "optim/update.h"
+#include "passes/early_masks.h"
 #include "passes/fold_transposes.h"
 #include "passes/recompute.h"
 #include "passes/runtime_faults.h"
@@ -17,8 +18,8 @@ namespace onnxgrad {
 void Finish(Arena& arena, const LowerOptions& lowering, const Values& constants, Model& model) {
   Values roots = Lower(arena, model.roots(), lowering);
   if (!arena.faults().empty()) return;
-  roots = ShareSizes(arena, FoldTransposes(arena, roots));
-  model.SetRoots(Simplify(arena, roots, constants));
+  roots = Simplify(arena, FoldTransposes(arena, roots), constants, SizeSharer());
+  model.SetRoots(ComputeMasksEarly(arena, roots));
 }
 
 void AddRecomputation(Arena& arena, Model& model) {

@@ -107,7 +107,10 @@ class Transaction {
     return absl::OkStatus();
   }
 
-  absl::Status Stage(const std::vector<OutputFile>& files) {
+  absl::Status Stage(const std::vector<OutputFile>& files, Sync sync) {
+    syncs_ = sync == Sync::kAlways || std::ranges::any_of(files, [this](const OutputFile& file) {
+               return access((folder_ / file.name).c_str(), F_OK) == 0;
+             });
     Progress progress{"writing"};
     for (const OutputFile& file : files) progress.total += file.content.size();
     RETURN_IF_ERROR(CreateStaging());
@@ -118,7 +121,8 @@ class Transaction {
       return Tell(progress);
     };
     for (const auto& [name, content] : files) {
-      RETURN_IF_ERROR(WriteNewFile(staging_ / kNew / name, shown_ / name, content, on_written));
+      RETURN_IF_ERROR(
+          WriteNewFile(staging_ / kNew / name, shown_ / name, content, syncs_, on_written));
     }
     return Tell(progress);  // The last chance to cancel, after what may have been a long fsync.
   }
@@ -220,7 +224,8 @@ class Transaction {
 
   // Keeps the order of the renames across a power cut. Not every file system can do so.
   absl::Status SyncFolder() const {
-    if (fsync(lock_.get()) == 0 || errno == EINVAL || errno == ENOTSUP) return absl::OkStatus();
+    if (!syncs_ || fsync(lock_.get()) == 0 || errno == EINVAL || errno == ENOTSUP)
+      return absl::OkStatus();
     return CannotWrite(shown_, errno);
   }
 
@@ -228,6 +233,7 @@ class Transaction {
   fs::path shown_;  // The folder as the user spelt it.
   OnProgress on_progress_;
   FileDescriptor lock_;
+  bool syncs_ = true;
   std::vector<fs::path> created_;
   fs::path staging_;  // Empty until the lock makes it ours.
   std::vector<Move> moves_;
@@ -273,13 +279,13 @@ absl::Status CheckOutputFolder(const fs::path& folder, const std::vector<OutputF
 }
 
 absl::Status WriteOutputFolder(const fs::path& folder, const std::vector<OutputFile>& files,
-                               const OnProgress& on_progress) {
+                               const OnProgress& on_progress, Sync sync) {
   RETURN_IF_ERROR(CheckOutputFolder(folder, files, SourcesOf(files)));
   if (files.empty()) return absl::OkStatus();
   ASSIGN_OR_RETURN(fs::path resolved, Resolve(folder));
   Transaction transaction(std::move(resolved), folder, on_progress);
   RETURN_IF_ERROR(transaction.Lock());
-  RETURN_IF_ERROR(transaction.Stage(files));
+  RETURN_IF_ERROR(transaction.Stage(files, sync));
   return transaction.Commit(files);
 }
 

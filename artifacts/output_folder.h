@@ -27,6 +27,10 @@ absl::Status CheckOutputFolder(const std::filesystem::path& folder,
                                const std::vector<OutputFile>& files,
                                const std::vector<std::filesystem::path>& inputs);
 
+// When to wait for the disk. Files that can be made again need not outlast a power cut, but the
+// files that they replace must not be lost in one.
+enum class Sync : uint8_t { kAlways, kIfReplacing };
+
 // Creates the folder if need be. The last file is the manifest: the earlier manifest goes before
 // any file is replaced, and the new one comes after all are, so a folder with a manifest is whole.
 // A lone file is replaced in one step.
@@ -34,7 +38,8 @@ absl::Status CheckOutputFolder(const std::filesystem::path& folder,
 // be empty), leaves the folder as it was.
 absl::Status WriteOutputFolder(const std::filesystem::path& folder,
                                const std::vector<OutputFile>& files,
-                               const std::function<bool(const Progress&)>& on_progress);
+                               const std::function<bool(const Progress&)>& on_progress,
+                               Sync sync = Sync::kAlways);
 
 // Where the earlier version of `file` lies while its set is being replaced.
 std::filesystem::path SetAside(const std::filesystem::path& file);

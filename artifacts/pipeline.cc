@@ -225,7 +225,8 @@ class Pipeline {
     RETURN_IF_ERROR(CheckOutputFolder(options_.output_directory, files, inputs));
     if (options_.dry_run) return absl::OkStatus();
     WarnOfStaleFiles(options_, report_);
-    return WriteOutputFolder(options_.output_directory, files, options_.on_progress);
+    return WriteOutputFolder(options_.output_directory, files, options_.on_progress,
+                             Sync::kIfReplacing);
   }
 
   const Options& options_;

@@ -40,7 +40,10 @@ Value ZeroGradient(Value primal) {
 }
 
 Value AddGradients(Value a, Value b) {
-  if (!a.type().is_sequence) return a + b;
+  if (!a.type().is_sequence) {
+    const Value sum = ScatterOnto(a, b);
+    return sum ? sum : a + b;
+  }
   return MapPositions(
       a, [&](Value at) { return Op("SequenceAt", {a, at}) + Op("SequenceAt", {b, at}); });
 }

@@ -25,11 +25,13 @@ class Bench:
     threads: int
     repeats: int | None
     seconds: float
+    rounds: int  # How often the peers of a training step take turns.
     reuse: str  # "none", "peers" or "all"
     options: Result  # Further arguments of our generate_artifacts.
     # By "row/case/peer"; each holds "seconds" and more, or an "error".
     results: dict[str, Result] = field(default_factory=dict)
     _fresh_artifacts: set[Path] = field(default_factory=set)
+    _by_round: dict[str, list[Result]] = field(default_factory=dict)
 
     def record(
         self,
@@ -39,7 +41,10 @@ class Bench:
         measure: Callable[[], Result],
         settings: Result | None = None,
     ) -> None:
-        """Measures, unless a result that was taken with the same settings may be reused."""
+        """Measures, unless a result that was taken with the same settings may be reused.
+
+        Of several calls for one key, the one with the median time counts.
+        """
         key = f"{row}/{case}/{peer}"
         options = self.options if peer in OURS else {}
         settings = {"threads": self.threads, "options": options, **(settings or {})}
@@ -51,7 +56,9 @@ class Bench:
                 self.results[key] = result | {"reused": True}
                 return
         try:
-            result = measure() | {"settings": settings}
+            rounds = self._by_round.setdefault(key, [])
+            rounds.append(measure() | {"settings": settings})
+            result = sorted(rounds, key=lambda one: one["seconds"])[len(rounds) // 2]
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps(result))
         except Unmeasured as reason:
@@ -68,7 +75,8 @@ class Bench:
             self.record("generate", workload, peer, partial(self._generation, workload, peer))
 
     def measure_steps(self) -> None:
-        for workload, peer in self._pairs("onnxblock", "ort", "pytorch", "standard"):
+        # A shared machine's speed drifts, so one turn each would favour somebody.
+        for workload, peer in self._pairs("onnxblock", "ort", "pytorch", "standard") * self.rounds:
             self.record("step", workload, peer, partial(self._step, workload, peer))
 
     def measure_growth(self) -> None:

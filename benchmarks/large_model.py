@@ -82,12 +82,8 @@ class _LargeModel:
         return time_command(["generate-artifacts", self._path, *common, *options])
 
     def copy(self) -> Result:
-        def copy_and_sync(folder: Path) -> Result:  # generate-artifacts syncs its files too.
-            copied = time_command(["cp", *self._weights, folder])
-            synced = time_command(["sync", *folder.iterdir()])
-            return copied | {"seconds": copied["seconds"] + synced["seconds"]}
-
-        return self._into_empty_folder(copy_and_sync)
+        """Without a sync, as generate-artifacts does none in an empty folder."""
+        return self._into_empty_folder(lambda folder: time_command(["cp", *self._weights, folder]))
 
     def generate(self, target: str, options: tuple[str, ...]) -> Result:
         return self._into_empty_folder(partial(self._generate, target, options))

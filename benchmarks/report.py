@@ -114,7 +114,7 @@ def _goals(results: Results) -> str:
     convolutional = [ratio for w, ratio in eager.items() if WORKLOADS[w].convolutional]
     rows = [
         goal("Time to generate / onnxblock, geometric mean", generation, 0.1, mean=True),
-        goal("7B: time / `cp` and `sync`, worst", large_times, 1.25),
+        goal("7B: time / `cp`, worst", large_times, 1.25),
         goal("7B: peak memory in MiB, worst", large_peaks, 256),
         goal("7B: seconds for LoRA into the model's folder", in_place, 2),
         goal(f"Time for {many:,} nodes / {few:,} nodes, worst", growth, 12),
@@ -174,7 +174,7 @@ def _against(results: Results, key: str, base: str) -> list[str]:
 
 
 def _large_model(results: Results) -> str:
-    titles = {"7b/copy/cp": "`cp` and `sync`"}
+    titles = {"7b/copy/cp": "`cp`"}
     titles |= {f"7b/full/{target}": f"Full, `{target}`" for target in OURS}
     titles |= {f"7b/lora/{target}": f"LoRA, `{target}`" for target in OURS}
     titles["7b/lora-in-place/standard"] = "LoRA, `standard`, into the model's folder"

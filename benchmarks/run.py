@@ -12,7 +12,7 @@ rows:
   growth     generation from decoders of about 10,000 and 100,000 nodes
   recompute  forward and backward of the Llamas at 1,024 tokens, on target standard; activations
              are what the first run adds to the resident memory, less the gradients' size
-  7b         the CLI on a Llama-2-7B-shaped model, against cp and sync, with a cold page cache;
+  7b         the CLI on a Llama-2-7B-shaped model, against cp, with a cold page cache;
              needs 56 GB beside --cache, and deletes them afterwards
 
 examples:
@@ -69,6 +69,7 @@ def _parse_arguments() -> argparse.Namespace:
     for flag, choices in ("--rows", ROWS), ("--workloads", list(WORKLOADS)), ("--peers", PEERS):
         add(flag, nargs="+", choices=choices, metavar="NAME", help=f"of {', '.join(choices)}")
     add("--repeats", type=_positive, metavar="N", help="samples for each median")
+    add("--rounds", type=_positive, default=3, metavar="N", help="turns of each peer in row step")
     add(
         "--seconds",
         type=float,
@@ -180,6 +181,7 @@ def main() -> int:
         threads=arguments.threads,
         repeats=arguments.repeats,
         seconds=arguments.seconds,
+        rounds=arguments.rounds,
         reuse=arguments.reuse,
         options=dict(arguments.option),
     )

@@ -7,8 +7,34 @@
 #include "blocks/nodes.h"
 #include "blocks/normalize.h"
 #include "ir/dim.h"
+#include "ir/dtype.h"
+#include "ir/graph.h"
+#include "ir/tensor.h"
 
 namespace onnxgrad {
+
+namespace {
+
+// A runtime folds constant zeros into a weight, which it then holds for good and copies in each
+// step. Large ones therefore stem from the integers `varying`.
+Value Zeros(Value shape, DType dtype, Value varying) {
+  constexpr int64_t kLarge = 1 << 16;
+  const std::optional<Ints> dims = shape.constant_ints();
+  if (!dims || ElementCount(*dims) < kLarge) return Full(shape.builder(), {shape}, 0, dtype);
+  return Expand(Cast(SumAll(Slice(Flat(varying), 0, 0, 1)) * 0, dtype), {shape});
+}
+
+// Whether `x` is a result of the above.
+bool AreZeros(Value x) {
+  const Node* expand = ProducerIf(x, "Expand");
+  if (expand == nullptr || !expand->generated) return false;
+  const Node* cast = ProducerIf(expand->inputs[0], "Cast");
+  const Node* product = cast == nullptr ? nullptr : ProducerIf(cast->inputs[0], "Mul");
+  const bool is_of_integers = product != nullptr && IsInteger(product->inputs[1].dtype());
+  return (is_of_integers ? product->inputs[1] : expand->inputs[0]).constant_scalar() == 0;
+}
+
+}  // namespace
 
 Ints AxisRange(int64_t first, int64_t end) {
   Ints axes(std::max<int64_t>(end - first, 0));
@@ -116,9 +142,17 @@ Value FitAxis(Value x, Value axis, Value size) {
 Value ScatterAdd(Value shape, Value indices, Value updates, int64_t axis) {
   // Not ScatterND, whose sums race in onnxruntime when indices repeat.
   const Value wide = Widen(updates);
-  const Value zeros = Full(updates.builder(), {shape}, 0, wide.dtype());
+  const Value zeros = Zeros(shape, wide.dtype(), indices);
   return Cast(Op("ScatterElements", {zeros, indices, wide}, {{"axis", axis}, {"reduction", "add"}}),
               updates.dtype());
+}
+
+Value ScatterOnto(Value base, Value scattered) {
+  const Node* scatter = ProducerIf(scattered, "ScatterElements");
+  if (scatter == nullptr || View(*scatter).String("reduction") != "add" ||
+      !AreZeros(scatter->inputs[0]))
+    return {};
+  return Op("ScatterElements", {base, scatter->inputs[1], scatter->inputs[2]}, scatter->attributes);
 }
 
 Value ScatterAddFlat(Value like, Value positions, Value updates) {

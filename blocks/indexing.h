@@ -55,6 +55,9 @@ Value FitAxis(Value x, Value axis, Value size);
 // ScatterElements that sums into zeros of `shape` (an int64 list), also at repeated indices.
 Value ScatterAdd(Value shape, Value indices, Value updates, int64_t axis);
 
+// `base + scattered` without the zeros, if `scattered` is a result of ScatterAdd. Else nothing.
+Value ScatterOnto(Value base, Value scattered);
+
 // Zeros in the shape of `like`, with each update added at its row-major position.
 Value ScatterAddFlat(Value like, Value positions, Value updates);
 

@@ -27,7 +27,11 @@ class ProgressLine {
  public:
   void Show(const Progress& progress) {
     if (progress.total == 0) return Print(progress.stage);
-    Print(progress.stage + " " + std::to_string(100 * progress.done / progress.total) + "%");
+    constexpr uint64_t kWidth = 30;
+    std::string bar(kWidth * progress.done / progress.total, '#');
+    bar.resize(kWidth, '.');
+    Print(progress.stage + " [" + bar + "] " +
+          std::to_string(100 * progress.done / progress.total) + "%");
   }
   void Clear() { Print(""); }
 

@@ -1,6 +1,7 @@
 #include "ir/graph.h"
 
 #include <algorithm>
+#include <span>
 #include <utility>
 
 #include "absl/container/flat_hash_set.h"
@@ -52,6 +53,9 @@ Node* Arena::NewNode(Node node, std::vector<Type> output_types) {
   Node& placed = nodes_.emplace_back(std::move(node));
   placed.id = nodes_.size() - 1;
   placed.scope = scope();
+  placed.is_flat = std::ranges::none_of(placed.attributes, [](const auto& entry) {
+    return std::holds_alternative<const Graph*>(entry.second.content);
+  });
   for (const Origin* origin = origin_; origin != nullptr && placed.name.empty();
        origin = origin->outer_) {
     placed.name = origin->name_;
@@ -132,6 +136,7 @@ bool AnyPoisoned(const Values& values) {
 
 std::vector<const Graph*> Subgraphs(const Node& node) {
   std::vector<const Graph*> graphs;
+  if (node.is_flat) return graphs;
   for (const auto& [name, attribute] : node.attributes) {
     if (const auto* graph = std::get_if<const Graph*>(&attribute.content)) graphs.push_back(*graph);
   }
@@ -144,6 +149,7 @@ const Graph& Subgraph(const Node& node, const char* attribute) {
 
 Values Dependencies(const Node& node) {
   Values values;
+  values.reserve(node.inputs.size());
   std::ranges::copy_if(node.inputs, std::back_inserter(values),
                        [](Value value) { return static_cast<bool>(value); });
   for (const Graph* graph : Subgraphs(node)) {
@@ -156,23 +162,27 @@ std::vector<const Node*> TopologicalOrder(const Values& roots, const Graph* scop
                                           size_t first_id) {
   struct Frame {
     const Node* node = nullptr;
-    Values dependencies;
-    size_t next = 0;
+    std::span<const Value> pending;
   };
+  const auto root = std::ranges::find_if(roots, &Value::operator bool);
+  if (root == roots.end()) return {};
+  const size_t walk = root->arena()->NewWalk();
   std::vector<const Node*> order;
-  absl::flat_hash_set<const Node*> entered;
+  std::vector<Values> with_captures;  // What the frames of nodes with subgraphs point into.
   std::vector<Frame> stack = {{nullptr, roots}};
   while (!stack.empty()) {
     Frame& top = stack.back();
-    if (top.next == top.dependencies.size()) {
+    if (top.pending.empty()) {
       if (top.node != nullptr) order.push_back(top.node);
       stack.pop_back();
       continue;
     }
-    const Node* node = Producer(top.dependencies[top.next++]);
+    const Node* node = Producer(top.pending.front());
+    top.pending = top.pending.subspan(1);
     if (node != nullptr && node->scope == scope && node->id >= first_id &&
-        entered.insert(node).second) {
-      stack.push_back({node, Dependencies(*node)});
+        std::exchange(node->last_walk, walk) != walk) {
+      stack.push_back(
+          {node, node->is_flat ? node->inputs : with_captures.emplace_back(Dependencies(*node))});
     }
   }
   return order;

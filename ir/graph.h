@@ -50,7 +50,9 @@ struct Node {
   // For a call of a model's function that is not inlined yet: adds the function's body.
   std::function<Values(const NodeView&)> call;
   const Graph* scope = nullptr;
-  size_t id = 0;  // Grows in the order of creation.
+  size_t id = 0;                 // Grows in the order of creation.
+  bool is_flat = false;          // Placed in an arena, and without subgraphs.
+  mutable size_t last_walk = 0;  // The last call of TopologicalOrder that came here.
 
   bool Is(const char* standard_op) const { return domain.empty() && op_type == standard_op; }
 };
@@ -88,6 +90,9 @@ class Arena {
   void Rehome(Value value, Value twin);
 
   size_t node_count() const { return nodes_.size(); }
+
+  // A number for Node::last_walk.
+  size_t NewWalk() { return ++walks_; }
 
   // Subgraphs. Between the two calls, new nodes and inputs belong to the opened graph.
   void OpenGraph(bool is_loop_body = false);
@@ -133,6 +138,7 @@ class Arena {
   std::vector<Graph*> open_;
   absl::flat_hash_map<std::string, Value> literals_;
   int64_t anonymous_dims_ = 0;
+  size_t walks_ = 0;
   Faults faults_;
   const Origin* origin_ = nullptr;
   std::unique_ptr<Schemas> schemas_;

@@ -52,11 +52,12 @@ class Saver {
     graph.set_name(model_.name);
     for (const Port& port : model_.inputs) SetInfo(graph.add_input(), port.name, port.type);
     for (const Port& port : model_.outputs) SetInfo(graph.add_output(), port.name, port.type);
-    WriteMainNodes(graph);
+    std::string serialized = graph.SerializeAsString();
+    WriteMainNodes(serialized);
 
     // Fields may come in any order, so weights are appended as ranges rather than read.
     Pieces body;
-    body.Append(graph.SerializeAsString());
+    body.Append(std::move(serialized));
     for (const Value weight : initializers_) Append(weight, weights, body);
     SavedModel saved;
     const onnx::ModelProto header = Header();
@@ -119,7 +120,9 @@ class Saver {
     node->add_output(name);
   }
 
-  void WriteMainNodes(onnx::GraphProto& graph) {
+  // Serialized graphs merge when they are joined, so one small message serves for all nodes.
+  void WriteMainNodes(std::string& serialized) {
+    onnx::GraphProto graph;
     // A port's copy follows its producer at once: as the file's last leaf, it would run first.
     absl::flat_hash_map<const Node*, std::vector<const Port*>> copies;
     for (const Ports* ports : {&model_.outputs, &model_.kept}) {
@@ -142,8 +145,11 @@ class Saver {
       for (const Node* node : *nodes) {
         WriteNode(*node, graph);
         write_copies(node);
+        graph.AppendToString(&serialized);
+        graph.Clear();
       }
     }
+    graph.AppendToString(&serialized);
   }
 
   void WriteNode(const Node& node, onnx::GraphProto& graph) {

@@ -2,11 +2,16 @@
 
 #include <cmath>
 
+#include "blocks/indexing.h"
 #include "blocks/normalize.h"
 #include "ir/dtype.h"
 
 namespace onnxgrad {
 namespace {
+
+// Wide enough to accumulate in. With a last axis of 1, as a pointwise convolution's weight has,
+// onnxruntime would broadcast a scalar one element at a time.
+Value Workable(Value x) { return Widen(x.dim(-1).Is(1) ? Flat(x) : x); }
 
 // Scales all gradients alike, so that their joint norm is at most `max_norm`.
 void Clip(Values& gradients, double max_norm) {
@@ -34,7 +39,9 @@ ParameterState AdamW(const OptimizerSettings& s, Value rate, Value step, const P
   const Value first_correction = BiasCorrection(s.bias_correction ? s.beta1 : 0, step);
   const Value root_correction = Sqrt(BiasCorrection(s.bias_correction ? s.beta2 : 0, step));
   const auto decayed = [&](Value weight) {
-    return s.weight_decay == 0 ? weight : weight - weight * (rate * s.weight_decay);
+    if (s.weight_decay == 0) return weight;
+    return s.mode == AdamWMode::kTorch ? weight * (1 - rate * s.weight_decay)
+                                       : weight - weight * (rate * s.weight_decay);
   };
   // The two modes differ in whether eps is corrected too, and in when the decay applies.
   const bool as_torch = s.mode == AdamWMode::kTorch;
@@ -68,17 +75,20 @@ Type StateType(Value parameter) {
 std::vector<ParameterState> Update(const OptimizerSettings& settings, Value learning_rate,
                                    Value step, const std::vector<ParameterState>& current,
                                    Values gradients) {
-  for (Value& gradient : gradients) gradient = Widen(gradient);
+  for (Value& gradient : gradients) gradient = Workable(gradient);
   if (settings.clip_grad_norm) Clip(gradients, *settings.clip_grad_norm);
   std::vector<ParameterState> next;
   for (size_t i = 0; i < current.size(); ++i) {
-    const ParameterState wide = {Widen(current[i].parameter), current[i].state};
+    ParameterState wide = {Workable(current[i].parameter), current[i].state};
+    for (Value& state : wide.state) state = Workable(state);
     const DType dtype = wide.parameter.dtype();
     const Value rate = Cast(learning_rate, dtype);
     next.push_back(settings.type == OptimizerType::kAdamW
                        ? AdamW(settings, rate, Cast(step, dtype), wide, gradients[i])
                        : Sgd(settings, rate, wide, gradients[i]));
-    next.back().parameter = Cast(next.back().parameter, current[i].parameter.dtype());
+    const Value like = current[i].parameter;
+    next.back().parameter = ReshapeLike(Cast(next.back().parameter, like.dtype()), like);
+    for (Value& state : next.back().state) state = ReshapeLike(state, like);
   }
   return next;
 }

@@ -53,6 +53,11 @@ Value MatchLogLikelihood(const Node& node) {
                               {{"axis", axis}}, {n.y().type()})[0];
 }
 
+// Exporters leave a Dropout in place even if it drops nothing.
+Value MatchIdleDropout(const Node& node) {
+  return node.Is("Dropout") && View(node).x(1).constant_scalar() == 0 ? node.inputs[0] : Value();
+}
+
 struct Matcher {
   Value (*match)(const Node&);
   bool float32_only;                   // Another type would round its constants differently.
@@ -61,6 +66,7 @@ struct Matcher {
 
 std::vector<Matcher> Matchers(const RecognizeOptions& options) {
   std::vector<Matcher> matchers = {
+      {MatchIdleDropout, false, {"Dropout"}},
       {MatchSafeSoftmax, false, {"Where", "Softmax"}},
       {MatchLogLikelihood, false, {"GatherElements", "LogSoftmax", "Cast", "Identity"}},
       {MatchActivation,

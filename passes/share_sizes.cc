@@ -1,9 +1,13 @@
 #include "passes/share_sizes.h"
 
+#include <memory>
+
 #include "absl/container/flat_hash_map.h"
 #include "blocks/indexing.h"
+#include "ir/dim.h"
 #include "ir/dtype.h"
 #include "ir/rewrite.h"
+#include "ir/text.h"
 
 namespace onnxgrad {
 namespace {
@@ -20,9 +24,9 @@ class SizeSharing {
     const bool reads_sizes = node.generated && (node.Is("Shape") || node.Is("Size")) &&
                              node.attributes.empty() && n.x().has_rank() &&
                              (lineage & kPastLoop) == 0;
-    const Values outputs = reads_sizes ? Values{Shared(n)} : node.outputs;
-    for (const Value output : outputs) Note(output, lineage);
-    return outputs;
+    const Value shared = reads_sizes && !StaticDims(n.x().type().shape) ? Shared(n) : Value();
+    for (const Value output : shared ? Values{shared} : node.outputs) Note(output, lineage);
+    return shared ? std::optional(Values{shared}) : std::nullopt;
   }
 
  private:
@@ -62,27 +66,28 @@ class SizeSharing {
         continue;
       }
       const auto found = sources_.find({dim.ToString(), LineageOf(n.x())});
-      if (found == sources_.end() || dim.is_unknown()) return n.y();
+      if (found == sources_.end() || dim.is_unknown()) return {};
       Source& source = found->second;
       if (!source.size) source.size = SizeOf(source.tensor, source.axis);
       sizes.emplace_back(source.size);
     }
-    const Value shape = JoinSizes(n.builder(), sizes);
-    if (n.op_type() == "Shape") return shape;
-    return sizes.empty() ? n.y() : AsScalar(Op("ReduceProd", {shape}));
+    Value& shape = shapes_[{Text(n.x().shape()), LineageOf(n.x())}];
+    if (!shape) shape = JoinSizes(n.builder(), sizes);
+    return n.op_type() == "Shape" ? shape : AsScalar(Op("ReduceProd", {shape}));
   }
 
   size_t inputs_ = 0;
   absl::flat_hash_map<const ValueDef*, Lineage> lineages_;
   absl::flat_hash_map<std::pair<std::string, Lineage>, Source> sources_;
+  absl::flat_hash_map<std::pair<std::string, Lineage>, Value> shapes_;
 };
 
 }  // namespace
 
-Values ShareSizes(Arena& arena, const Values& roots) {
-  SizeSharing sharing;
-  return Rewriter(arena, [&](const Node& node, const Node&) { return sharing.Visit(node); })
-      .Run(roots);
+Rewriter::Hook SizeSharer() {
+  return [sharing = std::make_shared<SizeSharing>()](const Node& node, const Node&) {
+    return sharing->Visit(node);
+  };
 }
 
 }  // namespace onnxgrad

@@ -4,11 +4,12 @@
 #ifndef ONNXGRAD_PASSES_SHARE_SIZES_H_
 #define ONNXGRAD_PASSES_SHARE_SIZES_H_
 
-#include "ir/graph.h"
+#include "ir/rewrite.h"
 
 namespace onnxgrad {
 
-Values ShareSizes(Arena& arena, const Values& roots);
+// This is a hook for one run of Simplify.
+Rewriter::Hook SizeSharer();
 
 }  // namespace onnxgrad
 

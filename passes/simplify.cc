@@ -46,9 +46,13 @@ std::string Signature(const Node& node) {
 
 }  // namespace
 
-Values Simplify(Arena& arena, const Values& roots, const Values& constants) {
+Values Simplify(Arena& arena, const Values& roots, const Values& constants,
+                const Rewriter::Hook& prefer) {
   absl::flat_hash_map<std::string, const Node*> earlier;
-  Rewriter rewriter(arena, [&](const Node& node, const Node&) -> std::optional<Values> {
+  Rewriter rewriter(arena, [&](const Node& node, const Node& original) -> std::optional<Values> {
+    if (prefer) {
+      if (std::optional<Values> preferred = prefer(node, original)) return preferred;
+    }
     if (!node.domain.empty() || IsRandom(node) || !Subgraphs(node).empty()) return std::nullopt;
     Values folded;
     std::ranges::transform(node.outputs, std::back_inserter(folded), Folded);

@@ -4,11 +4,15 @@
 #define ONNXGRAD_PASSES_SIMPLIFY_H_
 
 #include "ir/graph.h"
+#include "ir/rewrite.h"
 
 namespace onnxgrad {
 
 // `constants` are tensors without an identity worth keeping, which may be merged too.
-Values Simplify(Arena& arena, const Values& roots, const Values& constants);
+// `prefer` sees each node first, and may replace it. That spares a pass of its own, and with it a
+// copy of the graph.
+Values Simplify(Arena& arena, const Values& roots, const Values& constants,
+                const Rewriter::Hook& prefer = nullptr);
 
 }  // namespace onnxgrad
 

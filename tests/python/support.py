@@ -194,9 +194,9 @@ def check_shapes(model, feeds):
         message = f"{value.name} is declared {shape} but is {real}, with {sizes}"
         assert len(shape) == len(real), message
         for dim, size in zip(shape, real, strict=True):
-            if size == 0 and isinstance(dim, str) and (has_loop or "max(" in dim):
-                continue  # The two cases of an empty tensor that docs/shapes.md names.
-            assert dim is None or _size_of(dim, size, sizes) == size, message
+            # docs/shapes.md names the two kinds of empty tensor that differ from their shape.
+            is_exempt = size == 0 and isinstance(dim, str) and (has_loop or "max(" in dim)
+            assert dim is None or _size_of(dim, size, sizes) == size or is_exempt, message
     return values
 
 

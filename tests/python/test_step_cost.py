@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import torch
 from composite_cases import RECOGNIZED
 from ort_training import Job, needs_runtime, run_jobs
 from small_models import MLP_FEEDS, NORM_FEEDS, batch_norm, mlp
@@ -215,3 +216,58 @@ def test_frozen_weights_in_the_output_folder_are_not_copied(tmp_path):
     expected = copied.run(FEEDS)
     for name, value in run(tmp_path / "training_model.onnx", copied.checkpoint | FEEDS).items():
         assert_close(value, expected[name], name=name)
+
+
+def test_a_tied_embedding_gets_its_rows_added_in_place(tmp_path):
+    table, tokens = normal(700, WIDTH) / 10, np.array([[3, 3, 699], [0, 3, 5]])
+    model = build_model(
+        """g (int64[batch, sequence] tokens) => (float[batch, sequence, 700] y) {
+            e = Gather(Table, tokens)  t = Transpose(Table)  y = MatMul(e, t) }""",
+        {"Table": table},
+    )
+    artifacts = generate(model, tmp_path, "--loss", "causal-lm")
+    nodes = nodes_in(artifacts.model("training"))
+    (scatter,) = [node for node in nodes if node.output[0] == "Table_grad"]
+    assert scatter.op_type == "ScatterElements"
+    assert [node.op_type for node in nodes if node.output[0] == scatter.input[0]] == ["Gemm"]
+
+    weight = torch.tensor(table, requires_grad=True)
+    scores = weight[tokens] @ weight.T
+    torch.nn.functional.cross_entropy(scores[:, :-1].mT, torch.tensor(tokens[:, 1:])).backward()
+    assert_close(artifacts.run({"tokens": tokens, "labels": tokens})["Table_grad"], weight.grad)
+
+
+def test_an_embeddings_zeros_are_no_constant_to_the_runtime(tmp_path):
+    model = build_model(
+        f"g (int64[batch] tokens) => (float[batch, {WIDTH}] y) {{ y = Gather(Table, tokens) }}",
+        {"Table": normal(700, WIDTH)},
+    )
+    artifacts = generate(model, tmp_path, *MEAN_SQUARE, "--reduction", "sum")
+    tokens = np.array([4, 4, 9])
+    feeds = artifacts.checkpoint | {"tokens": tokens, "target": np.zeros((3, WIDTH), np.float32)}
+    assert any(
+        "Cast" in name for name in executed_nodes(artifacts.path("training"), feeds, tmp_path)
+    )
+    counts = np.bincount(tokens, minlength=700)[:, None]
+    assert_close(artifacts.run(feeds)["Table_grad"], 2 * counts * feeds["Table"])
+
+
+def test_the_mask_of_a_clip_is_made_in_the_forward_pass(tmp_path):
+    layer = """@h = MatMul(@x, @w)  @low = Constant<value_float=0.0>()
+        @high = Constant<value_float=0.5>()  @y = Clip(@h, @low, @high)"""
+    artifacts = generate(stack(layer, 3, w=(WIDTH, WIDTH)), tmp_path, *MEAN_SQUARE)
+    order = executed_nodes(artifacts.path("training"), artifacts.checkpoint | FEEDS, tmp_path)
+    masks = [at for at, name in enumerate(order) if re.match(r"l\d_y/.*Equal", name)]
+    assert len(masks) == 3
+    assert max(masks) < min(at for at, name in enumerate(order) if "/grad/Gemm" in name)
+
+
+def test_a_dropout_that_drops_nothing_goes(tmp_path):
+    dropout = """@r = Constant<value_float=0.0>()  @on = Constant<value=bool {1}>()
+        @d = Dropout(@p, @r, @on)"""
+    idle = generate(transformer(dropout), tmp_path / "idle", *MEAN_SQUARE)
+    assert "Dropout" not in operators_in(idle.model("training"))
+    assert (
+        idle.run(FEEDS)["loss"]
+        == generate(transformer(), tmp_path, *MEAN_SQUARE).run(FEEDS)["loss"]
+    )

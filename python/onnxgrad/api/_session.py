@@ -21,6 +21,13 @@ _DATA_FOLDER_SINCE = (1, 21)
 _ORT_VALUES = (OrtValue, onnxruntime.capi.onnxruntime_pybind11_state.OrtValue)
 
 
+def default_options() -> SessionOptions:
+    options = SessionOptions()
+    # The block that it plans comes on top of what the first run took, which doubles the peak.
+    options.enable_mem_pattern = False
+    return options
+
+
 def providers_for(device: Device) -> list[Provider]:
     if device == CPU:
         return [_CPU_PROVIDER]

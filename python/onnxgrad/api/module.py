@@ -16,6 +16,7 @@ from onnxgrad.api._session import (
     BoundModel,
     Provider,
     check_providers,
+    default_options,
     open_session,
     providers_for,
 )
@@ -51,7 +52,7 @@ class Module:
         self.training = True
         self._state = state
         self._device = Device.parse(device)
-        self._options = SessionOptions() if session_options is None else session_options
+        self._options = default_options() if session_options is None else session_options
         providers = as_list("providers", providers) or providers_for(self._device)
         check_providers([*providers, *providers_for(self._device)])
 
