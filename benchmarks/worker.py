@@ -181,8 +181,8 @@ def step(
 ) -> Result:
     api = importlib.import_module(f"{package}.api")
     options = _session_options(threads)
-    if package == "onnxgrad":
-        options.enable_mem_pattern = False  # As in a Module's default options.
+    if package == "onnxgrad":  # As in a Module's default options.
+        options.enable_mem_pattern = options.enable_mem_reuse = False
     batch = _batch(WORKLOADS[workload])
     imports = _settle_memory()
     _state, module = _load_module(api, Path(folder), options)

@@ -23,8 +23,9 @@ _ORT_VALUES = (OrtValue, onnxruntime.capi.onnxruntime_pybind11_state.OrtValue)
 
 def default_options() -> SessionOptions:
     options = SessionOptions()
-    # The block that it plans comes on top of what the first run took, which doubles the peak.
-    options.enable_mem_pattern = False
+    # The planned block would come on top of what the first run took, which doubles the peak. And a
+    # buffer that is to be reused would wait from the forward pass to the backward pass.
+    options.enable_mem_pattern = options.enable_mem_reuse = False
     return options
 
 
