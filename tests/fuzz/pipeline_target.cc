@@ -72,6 +72,10 @@ Options ChooseOptions(const onnx::GraphProto& graph, Choices& choices) {
   if (choices.OneIn(4)) options.opset = 18 + choices.Below(options.target == Target::kOrt ? 4 : 10);
   options.nominal_checkpoint = options.target == Target::kOrt && choices.OneIn(4);
   ChooseNames(graph, choices, options);
+  options.recompute = choices.OneIn(3);
+  if (choices.OneIn(3))
+    (options.target == Target::kOrt ? options.no_fuse : options.step_model) = true;
+  if (choices.OneIn(6)) options.lora = {"*"};
   return options;
 }
 

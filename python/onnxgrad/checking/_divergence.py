@@ -160,7 +160,7 @@ def _describe_node(trace: Trace, node: NodeProto) -> str:
     for key, value in attributes_of(node).items():
         if isinstance(value, int | float | bytes) or (isinstance(value, list) and len(value) <= 8):
             lines.append(
-                f"  {key} = {value:.6g}" if isinstance(value, float) else f"  {key} = {value}"
+                f"  {key} = {value:.6g}" if isinstance(value, float) else f"  {key} = {value!r}"
             )
     weights = [name for name in node.input if name and name not in trace.varying]
     for name, x in _values_of(trace.graph, weights, trace.values).items():

@@ -41,7 +41,7 @@ def read_inputs(inputs: Inputs) -> Arrays:
         return {name: np.asarray(array) for name, array in (inputs or {}).items()}
     path = as_path("inputs", inputs, "a mapping of arrays, or the path of an .npz file")
     try:
-        with np.lib.npyio.NpzFile(path) as archive:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             return {name: np.asarray(archive[name]) for name in archive.files}
     except OSError as error:
         raise FileAccessError(f"cannot read {str(path)!r}: {error.strerror}") from error

@@ -6,6 +6,7 @@ import math
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import onnx
 from onnx import external_data_helper, helper
@@ -19,8 +20,9 @@ _MOST_ELEMENTS_OF_SHAPES = 1024  # No larger tensor bears on shape inference.
 def _without_initializers(model: onnx.ModelProto) -> onnx.ModelProto:
     """A copy that is made without ever touching the weights."""
     graph = {f.name: value for f, value in model.graph.ListFields() if f.name != "initializer"}
-    fields = {field.name: value for field, value in model.ListFields()}
-    return onnx.ModelProto(**fields | {"graph": onnx.GraphProto(**graph)})
+    fields: dict[str, Any] = {field.name: value for field, value in model.ListFields()}
+    fields["graph"] = onnx.GraphProto(**graph)
+    return onnx.ModelProto(**fields)
 
 
 def without_large_weights(model: onnx.ModelProto) -> onnx.ModelProto:
