@@ -13,6 +13,17 @@ namespace fs = std::filesystem;
 
 using Json = nlohmann::json;
 
+// What belongs to the set, as far as can be told without a manifest.
+std::vector<fs::path> UsualFiles(const fs::path& folder, const std::string& prefix) {
+  std::vector<fs::path> files;
+  for (const char* name :
+       {"training_model.onnx", "optimizer_model.onnx", "step_model.onnx", "checkpoint",
+        "checkpoint.data", "checkpoint.safetensors", "nominal_checkpoint", "manifest.json"}) {
+    files.push_back(folder / (prefix + name));
+  }
+  return files;
+}
+
 // Throws if a field is missing or has the wrong type.
 ArtifactSet FromManifest(const Json& manifest, const fs::path& folder) {
   const auto text = [](const Json& object, const char* key) {
@@ -54,7 +65,15 @@ absl::StatusOr<ArtifactSet> ReadManifest(const fs::path& path) {
 
 absl::StatusOr<ArtifactSet> FindArtifacts(const fs::path& path, const std::string& prefix) {
   std::error_code absent;
-  if (!fs::is_directory(path, absent)) return ArtifactSet{.eval_model = path};
+  if (!fs::is_directory(path, absent)) {
+    const std::string name = path.filename();
+    const std::string_view suffix = "eval_model.onnx";
+    return ArtifactSet{
+        .eval_model = path,
+        .files =
+            UsualFiles(path.parent_path(),
+                       name.ends_with(suffix) ? name.substr(0, name.size() - suffix.size()) : "")};
+  }
   const auto named = [&](const char* name) { return path / (prefix + name); };
   if (fs::exists(named("manifest.json"), absent)) return ReadManifest(named("manifest.json"));
 
@@ -66,7 +85,7 @@ absl::StatusOr<ArtifactSet> FindArtifacts(const fs::path& path, const std::strin
   for (const char* name : {"checkpoint.safetensors", "checkpoint"}) {
     if (fs::exists(named(name), absent)) set.checkpoint = named(name);
   }
-  set.files = {set.checkpoint, named("training_model.onnx"), named("optimizer_model.onnx")};
+  set.files = UsualFiles(path, prefix);
   return set;
 }
 

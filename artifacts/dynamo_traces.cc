@@ -15,6 +15,8 @@ namespace {
 
 using Kind = Provenance::Kind;
 
+constexpr char kFoldedFrom[] = "pkg.onnxscript.optimizer.folded_from";
+
 std::string ValueOr(const Metadata& metadata, const char* key) {
   const auto found = metadata.find(key);
   return found == metadata.end() ? "" : found->second;
@@ -97,6 +99,11 @@ class DynamoReader {
     }
     if (!calls_.empty() || !placeholders_.empty())
       record_.exporter = ExportRecord::Exporter::kDynamo;
+    for (const onnx::ValueInfoProto& info : graph.value_info()) {
+      for (const auto& entry : info.metadata_props()) {
+        if (entry.key() == kFoldedFrom) folded_from_[info.name()] = entry.value();
+      }
+    }
     for (const Initializer& initializer : model_.initializers) ReadInitializer(initializer);
     for (const Node* node : nodes) ReadNode(*node);
 
@@ -121,8 +128,11 @@ class DynamoReader {
     const Value weight = initializer.value;
     const std::string kind =
         ValueOr(initializer.metadata, "pkg.torch.export.graph_signature.InputSpec.kind");
-    const std::vector<std::string> sources =
-        QuotedWords(ValueOr(initializer.metadata, "pkg.onnxscript.optimizer.folded_from"));
+    // A quantizer leaves the float weight's value_info behind.
+    const std::string plain = WithoutQuantizationSuffix(weight.def()->name);
+    const bool is_quantized = plain != weight.def()->name;
+    const std::vector<std::string> sources = QuotedWords(
+        is_quantized ? folded_from_[plain] : ValueOr(initializer.metadata, kFoldedFrom));
     if (kind.empty() && sources.empty()) return;
     record_.exporter = ExportRecord::Exporter::kDynamo;
     Provenance& provenance = record_.weights[weight.def()];
@@ -136,7 +146,7 @@ class DynamoReader {
     if (provenance.names.empty()) return;
 
     // "val" names the steps within one operator, such as the transposition in `linear`.
-    const std::string stem = Stem(weight.def()->name);
+    const std::string stem = Stem(plain);
     const bool transposes = IsOneOf(stem, {"t", "permute", "transpose", "numpy_t"});
     const bool is_alone = provenance.names.size() == 1;
     if (is_alone && weight.rank() == 2 && (transposes || (stem == "val" && sources.size() == 1))) {
@@ -254,6 +264,7 @@ class DynamoReader {
   const ImportedModel& model_;
   ExportRecord& record_;
   std::map<std::string, std::string> placeholders_;
+  absl::flat_hash_map<std::string, std::string> folded_from_;
   absl::flat_hash_map<std::string, Call> calls_;                        // By the name of the node.
   absl::flat_hash_map<std::string, std::vector<const Node*>> readers_;  // By argument.
   absl::flat_hash_map<std::string, std::vector<const Node*>> readers_of_module_;

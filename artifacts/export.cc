@@ -9,6 +9,7 @@
 #include "artifacts/artifact_set.h"
 #include "artifacts/checkpoint_file.h"
 #include "artifacts/output_folder.h"
+#include "artifacts/packed_products.h"
 #include "artifacts/targets.h"
 #include "ir/dim.h"
 #include "ir/rewrite.h"
@@ -41,6 +42,10 @@ class Exporter {
     if (!options_.keep_adapters) roots = MergeAdapters(arena_, roots);
     const int opset = std::max(eval_.opset, kOldestOutputOpset);
     roots = Lower(arena_, roots, {.opset = opset});
+    for (const auto& entry : file_->proto().metadata_props()) {
+      if (entry.key() == kPackedProductsKey)
+        roots = RestorePackedProducts(arena_, roots, entry.value());
+    }
     RETURN_IF_ERROR(arena_.faults().status());
     model.SetRoots(Simplify(arena_, roots, eval_.constants));
     model.inputs = Inputs(model.roots());
@@ -140,7 +145,8 @@ class Exporter {
     SharedWeights weights(name + ".data", is_split ? kSmall : std::numeric_limits<uint64_t>::max());
     SaveOptions save_options{.opset = opset};
     for (const auto& entry : file_->proto().metadata_props()) {
-      save_options.metadata.emplace(entry.key(), entry.value());
+      if (entry.key() != kPackedProductsKey)
+        save_options.metadata.emplace(entry.key(), entry.value());
     }
     ASSIGN_OR_RETURN(SavedModel saved, SaveModel(model, save_options, weights));
 

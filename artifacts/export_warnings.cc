@@ -96,7 +96,9 @@ void WarnOfExportChanges(const ImportedModel& model, const ExportRecord& record,
     if (std::ranges::none_of(group, [&](Value weight) { return trains.contains(weight.def()); }))
       continue;
     Phrases labels;
-    for (const Value weight : group) labels.push_back(record.Label(weight));
+    for (const Value weight : group) {
+      labels.push_back(record.Label(weight) + (trains.contains(weight.def()) ? "" : " [frozen]"));
+    }
     split.push_back(Some(labels, " and "));
   }
   warn(split, "the export split a tied weight into copies, which training moves apart: ",

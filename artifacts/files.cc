@@ -125,6 +125,15 @@ absl::StatusOr<std::vector<OutputFile>> MakeFiles(ArtifactModels& models,
   return files;
 }
 
+absl::Status CheckManifestIsOurs(const Options& options) {
+  const std::filesystem::path path = options.output_directory / (options.prefix + "manifest.json");
+  const absl::StatusOr<Bytes> file = Bytes::OfFile(path);
+  if (!file.ok() || !IsForeignManifest(file->Read().value_or(""))) return absl::OkStatus();
+  return Refusal(Quote(path),
+                 " was not written by onnxgrad, and would be replaced. Choose another output "
+                 "folder, or a --prefix.");
+}
+
 void WarnOfStaleFiles(const Options& options, Report& report) {
   std::vector<std::string> stale;
   for (const char* optional :

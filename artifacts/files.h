@@ -19,6 +19,9 @@ absl::StatusOr<std::vector<OutputFile>> MakeFiles(ArtifactModels& models,
                                                   const OptimizerSettings& optimizer,
                                                   const Options& options, Report& report);
 
+// Refuses to replace a manifest.json that is another program's, such as a web app's.
+absl::Status CheckManifestIsOurs(const Options& options);
+
 // Warns of files of an earlier set that the new one does not replace.
 void WarnOfStaleFiles(const Options& options, Report& report);
 

@@ -22,13 +22,13 @@ void Finish(Arena& arena, const LowerOptions& lowering, const Values& constants,
   model.SetRoots(ComputeMasksEarly(arena, roots));
 }
 
-void AddRecomputation(Arena& arena, Model& model) {
+void AddRecomputation(Arena& arena, bool activations, Model& model) {
   Values forward;
   for (const Port& port : model.outputs) {
     if (port.role == "loss" || port.role == "output" || port.role == "next_statistic")
       forward.push_back(port.value);
   }
-  model.SetRoots(Recompute(arena, model.roots(), forward));
+  model.SetRoots(Recompute(arena, model.roots(), forward, activations));
 }
 
 void SuitCompilers(Arena& arena, int opset, Model& model) {

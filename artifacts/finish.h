@@ -13,8 +13,8 @@ namespace onnxgrad {
 // `constants` are as for Simplify.
 void Finish(Arena& arena, const LowerOptions& lowering, const Values& constants, Model& model);
 
-// For a model that holds a backward pass.
-void AddRecomputation(Arena& arena, Model& model);
+// For a model that holds a backward pass; see passes/recompute.h.
+void AddRecomputation(Arena& arena, bool activations, Model& model);
 
 // For target `standard`: spellings that runtimes other than onnxruntime need.
 void SuitCompilers(Arena& arena, int opset, Model& model);

@@ -115,4 +115,9 @@ std::string FormatManifest(const Report& report, const Options& options,
   return json.dump(1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";
 }
 
+bool IsForeignManifest(const std::string& text) {
+  const Json json = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+  return json.is_object() && !json.empty() && !json.contains("format_version");
+}
+
 }  // namespace onnxgrad

@@ -26,6 +26,9 @@ std::string FormatManifest(const Report& report, const Options& options,
                            const std::vector<ManifestModel>& models, const Ports& forward_outputs,
                            const std::string& checkpoint_file);
 
+// Whether the text is a JSON object with fields, but not one of our manifests.
+bool IsForeignManifest(const std::string& text);
+
 }  // namespace onnxgrad
 
 #endif  // ONNXGRAD_ARTIFACTS_MANIFEST_H_

@@ -47,8 +47,9 @@ absl::StatusOr<std::vector<std::string>> ReadPatterns(
       continue;
     }
     ASSIGN_OR_RETURN(const std::string text, ReadList(entry.substr(1)));
-    for (const absl::string_view line :
-         absl::StrSplit(absl::StripPrefix(text, "\xEF\xBB\xBF"), absl::ByAnyChar("\r\n"))) {
+    for (absl::string_view line : absl::StrSplit(text, absl::ByAnyChar("\r\n"))) {
+      absl::ConsumePrefix(&line,
+                          "\xEF\xBB\xBF");  // A byte order mark, on any line of joined files.
       const std::string name(is_name(std::string(line)) ? line : absl::StripAsciiWhitespace(line));
       if (!name.empty()) patterns.push_back(name);
     }

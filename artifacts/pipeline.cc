@@ -2,11 +2,13 @@
 
 #include <algorithm>
 
+#include "absl/strings/match.h"
 #include "artifacts/adapters.h"
 #include "artifacts/files.h"
 #include "artifacts/finish.h"
 #include "artifacts/objective.h"
 #include "artifacts/options.h"
+#include "artifacts/packed_products.h"
 #include "artifacts/running_statistics.h"
 #include "artifacts/validate.h"
 #include "autograd/differentiate.h"
@@ -115,6 +117,23 @@ class Pipeline {
     return (unpinned.ok() ? *unpinned : model_).values.at(name).type().shape;
   }
 
+  // A label such as "past + 1" is not taken for arithmetic, so pinning `past` leaves it open.
+  void WarnOfUnpinnedLabels(const std::string& pinned) {
+    for (const Port& port : model_.inputs) {
+      for (const Dim& dim : port.value.type().shape.value_or(Shape())) {
+        const std::string label = dim.ToString();
+        if (!model_.dim_names.contains(label) || label.find_first_of("+-*/") == std::string::npos ||
+            !absl::StrContains(label, pinned))
+          continue;
+        std::string warning =
+            Text("the dim ", Quote(label), " stays symbolic. To pin it, add --dim ",
+                 Quote(label + "=SIZE"), ".");
+        if (std::ranges::count(report_.warnings, warning) == 0)
+          report_.warnings.push_back(std::move(warning));
+      }
+    }
+  }
+
   absl::StatusOr<Model> AddLoss() {
     LossModel loss_model{.import_options = ImportSettings()};
     if (!options_.loss_model.empty()) {
@@ -128,6 +147,7 @@ class Pipeline {
 
     const std::vector<std::string> known(model_.dim_names.begin(), model_.dim_names.end());
     for (const auto& [name, size] : options_.dims) {
+      WarnOfUnpinnedLabels(name);
       if (model_.dim_names.contains(name)) continue;
       arena_.faults().Add(
           UnknownName("--dim: no input has a dimension ", Quote(name), ".", DidYouMean(name, known),
@@ -177,16 +197,15 @@ class Pipeline {
 
   absl::Status FinishAll(ArtifactModels& models) {
     const bool is_ort = options_.target == Target::kOrt;
-    const LowerOptions lowering = {.opset = report_.opset,
-                                   .updates_statistics_in_place = is_ort,
-                                   .keeps_kernels = uses_kernels()};
+    const LowerOptions lowering = {
+        .opset = report_.opset, .for_training_runtime = is_ort, .keeps_kernels = uses_kernels()};
     for (Model* model : models.all()) {
       Finish(arena_, lowering, model_.constants, *model);
       RETURN_IF_ERROR(Enter("simplifying"));
       if (!is_ort) WarnOfUnknownOperators(*model, report_.warnings);
     }
-    if (options_.recompute) AddRecomputation(arena_, models.training);
-    if (options_.recompute && models.step) AddRecomputation(arena_, *models.step);
+    AddRecomputation(arena_, options_.recompute, models.training);
+    if (models.step) AddRecomputation(arena_, options_.recompute, *models.step);
     if (!is_ort) {
       for (Model* model : models.all()) SuitCompilers(arena_, report_.opset, *model);
     }
@@ -216,6 +235,9 @@ class Pipeline {
     SaveOptions save_options{.opset = report_.opset};
     for (const auto& entry : files_.front()->proto().metadata_props())
       save_options.metadata.emplace(entry.key(), entry.value());
+    if (std::string packed = DescribePackedProducts(ValuesOf(model_.outputs)); !packed.empty()) {
+      save_options.metadata[kPackedProductsKey] = std::move(packed);
+    }
     ASSIGN_OR_RETURN(const std::vector<OutputFile> files,
                      MakeFiles(models, parameters, *files_.front(), save_options, optimizer_,
                                options_, report_));
@@ -223,6 +245,7 @@ class Pipeline {
     for (const ModelFile::Ptr& file : files_)
       std::ranges::copy(file->paths(), std::back_inserter(inputs));
     RETURN_IF_ERROR(CheckOutputFolder(options_.output_directory, files, inputs));
+    RETURN_IF_ERROR(CheckManifestIsOurs(options_));
     if (options_.dry_run) return absl::OkStatus();
     WarnOfStaleFiles(options_, report_);
     return WriteOutputFolder(options_.output_directory, files, options_.on_progress,

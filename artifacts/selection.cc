@@ -63,7 +63,8 @@ class Selector {
                        ++misses <= kMostSuggestions ? Suggestion(pattern) : ""));
       } else if (needs_parameter) {
         unmatched(Text(option, ": ", Quote(pattern), " matches only ", QuoteAll(passed_over, 3),
-                       ", which are no parameters. Give an exact name to train such a tensor."));
+                       ", which are no parameters. Give an exact name to train a float tensor, or "
+                       "adapt a quantized one with --lora."));
       }
     }
     return selection;
@@ -118,6 +119,13 @@ absl::StatusOr<Selections> Select(const ImportedModel& model, const ExportRecord
           "--requires-grad is an empty list, so there is nothing to train. Leave it out to train "
           "all parameters.");
     }
+  }
+  for (const Selection::Glob& glob : selections.trainable.globs) {
+    const auto matches = [&](const auto& entry) { return MatchesGlob(glob.pattern, entry.first); };
+    if (std::ranges::none_of(record.absent, matches)) continue;
+    warnings.push_back(Text("--requires-grad: ", Quote(glob.pattern),
+                            " also matches what the file lacks.",
+                            record.ExplainAbsence(glob.pattern)));
   }
   ASSIGN_OR_RETURN(selections.frozen,
                    selector.Select("--frozen", options.frozen, false, unknown_frozen));

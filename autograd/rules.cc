@@ -18,6 +18,7 @@ Rules::Rules(const GradientRegistry& custom) {
   }
   for (const auto& [key, apply] : custom.rules()) {
     if (!apply) continue;
+    if (const Rule* built_in = Find(key.first, key.second)) overridden_[key] = *built_in;
     // Which inputs and outputs carry a gradient is a fact about the operator, so that is kept.
     Rule& rule = Add(key.first, key.second, apply).AnyRank();
     rule.broadcasts = false;
@@ -38,6 +39,16 @@ void Rules::AddWithoutDerivative(std::initializer_list<const char*> op_types) {
 const Rule* Rules::Find(const std::string& domain, const std::string& op_type) const {
   const auto found = rules_.find({domain, op_type});
   return found == rules_.end() ? nullptr : &found->second;
+}
+
+const Rule* Rules::Find(const Node& node) const {
+  const Rule* rule = Find(node.domain, node.op_type);
+  if (rule == nullptr || !rule->is_custom || !node.generated) return rule;
+  // An override is meant for the user's nodes, not for those within an expansion or a built-in
+  // loss. No built-in loss rounds, so there a flat operator is the user's own.
+  const auto found = overridden_.find({node.domain, node.op_type});
+  const bool is_users = found == overridden_.end() || (!found->second.apply && node.name == "loss");
+  return is_users ? rule : &found->second;
 }
 
 }  // namespace onnxgrad

@@ -66,10 +66,12 @@ class Rules {
 
   // Null if there is none, which is never taken to mean zero.
   const Rule* Find(const std::string& domain, const std::string& op_type) const;
-  const Rule* Find(const Node& node) const { return Find(node.domain, node.op_type); }
+  const Rule* Find(const Node& node) const;
 
  private:
   std::map<GradientRegistry::Key, Rule> rules_;
+  std::map<GradientRegistry::Key, Rule>
+      overridden_;  // The built-in rules that custom ones replace.
 };
 
 // One per file of autograd/rules.

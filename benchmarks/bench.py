@@ -46,6 +46,8 @@ class Bench:
         Of several calls for one key, the one with the median time counts.
         """
         key = f"{row}/{case}/{peer}"
+        if "error" in self.results.get(key, {}):  # In an earlier round.
+            return
         options = self.options if peer in OURS else {}
         settings = {"threads": self.threads, "options": options, **(settings or {})}
         path = self.cache / "results" / f"{row}.{case}.{peer}.json"

@@ -15,7 +15,7 @@ Row = Sequence[str]
 # Before any update only rounding separates the peers. After one, Adam has divided each gradient
 # by its own size, which magnifies the rounding of those near zero.
 _FIRST_LOSS_TOLERANCE = 1e-4
-_LATER_LOSS_TOLERANCE = 2e-2
+_CHANGE_TOLERANCE = 5e-2  # Of what the updates took off the loss.
 _MIB = 1 << 20
 _ABSENT = "–"
 
@@ -67,21 +67,25 @@ def disagreements(results: Results) -> list[str]:
     """Where two peers that should have computed the same did not."""
     found = []
 
-    def compare(key: str, other: str, field: str, tolerances: Sequence[float]) -> None:
+    def compare(key: str, other: str, field: str = "losses", with_updates: bool = False) -> None:
         a, b = (results.get(name, {}).get(field, []) for name in (key, other))
-        if not all(math.isclose(x, y, rel_tol=t) for x, y, t in zip(a, b, tolerances)):
+        if not a or not b:
+            return
+        agree = math.isclose(a[0], b[0], rel_tol=_FIRST_LOSS_TOLERANCE)
+        if with_updates:
+            agree &= math.isclose(a[-1] - a[0], b[-1] - b[0], rel_tol=_CHANGE_TOLERANCE)
+        if not agree:
             found.append(f"{key} has the {field} {a}, but {other} has {b}")
 
-    every_step = [_FIRST_LOSS_TOLERANCE, _LATER_LOSS_TOLERANCE, _LATER_LOSS_TOLERANCE]
     for workload in WORKLOADS:
         step = f"step/{workload}/"
-        compare(step + "ort", step + "onnxblock", "losses", every_step)
-        compare(step + "standard", step + "pytorch", "losses", every_step)
+        compare(step + "ort", step + "onnxblock", with_updates=True)
+        compare(step + "standard", step + "pytorch", with_updates=True)
         # The targets use different AdamW formulas here.
-        compare(step + "ort", step + "pytorch", "losses", every_step[:1])
+        compare(step + "ort", step + "pytorch")
         pair = (f"recompute/{workload}/standard", f"keep/{workload}/standard")
-        compare(*pair, "losses", every_step[:1])
-        compare(*pair, "gradient_norms", every_step[:1])
+        compare(*pair)
+        compare(*pair, "gradient_norms")
     return found
 
 
@@ -126,7 +130,13 @@ def _goals(results: Results) -> str:
         goal("`--recompute`: activation memory / without", recomputed("activation_bytes"), 0.5),
         goal("`--recompute`: time / without", recomputed("seconds"), 1.4),
     ]
-    return _table("Goals", ["Measure", "At most", "Measured", "Reached"], rows, labels=2)
+    failed = any("error" in results[key] for key in results if key.endswith(OURS))
+    return _table(
+        "Goals, without what failed" if failed else "Goals",
+        ["Measure", "At most", "Measured", "Reached"],
+        rows,
+        labels=2,
+    )
 
 
 def _generation(results: Results) -> str:

@@ -45,6 +45,17 @@ class Lifter {
  private:
   Values Add() { return AddNode(arena_, node_, std::vector<Type>(output_count_)); }
 
+  // A part of the node's respelling that stands for it, so that a custom rule serves it.
+  Values StandIn(const std::string& op_type, Values inputs, Attributes attributes) {
+    return AddNode(arena_,
+                   {.op_type = op_type,
+                    .inputs = std::move(inputs),
+                    .attributes = std::move(attributes),
+                    .name = node_.name,
+                    .generated = node_.generated},
+                   std::vector<Type>(output_count_));
+  }
+
   bool Before(int opset, const char* op_type) const {
     return node_.opset < opset && node_.Is(op_type);
   }
@@ -161,15 +172,15 @@ class Lifter {
       node_.opset = 13;
       if (axis == -1 || (n_.x().has_rank() && axis == n_.x().rank() - 1)) return std::nullopt;
       const Value rows = Op("Flatten", {n_.x()}, {{"axis", axis}});
-      return Values{ReshapeLike(Op(node_.op_type, {rows}, node_.attributes), n_.x())};
+      return Values{ReshapeLike(StandIn(node_.op_type, {rows}, node_.attributes)[0], n_.x())};
     }
     if (Before(9, "BatchNormalization")) {
       const bool per_channel = n_.Int("spatial", 1) != 0;
       node_.attributes.erase("spatial");
       if (per_channel) return std::nullopt;
-      Operands inputs = {Op("Flatten", {n_.x()})};
+      Values inputs = {Op("Flatten", {n_.x()})};
       for (size_t i = 1; i < node_.inputs.size(); ++i) inputs.emplace_back(Flat(n_.x(i)));
-      Values outputs = n_.builder().Op(node_.op_type, inputs, node_.attributes, output_count_);
+      Values outputs = StandIn(node_.op_type, inputs, node_.attributes);
       outputs[0] = ReshapeLike(outputs[0], n_.x());
       return outputs;
     }
@@ -181,10 +192,10 @@ class Lifter {
   Value OldResize() {
     const bool nearest = n_.String("mode", "nearest") == "nearest";
     const auto resize = [&](Value x, Value scales, const char* rounding) {
-      return Op("Resize", {x, Value(), scales},
-                {{"mode", nearest ? "nearest" : "linear"},
-                 {"coordinate_transformation_mode", "asymmetric"},
-                 {"nearest_mode", rounding}});
+      return StandIn("Resize", {x, Value(), scales},
+                     {{"mode", nearest ? "nearest" : "linear"},
+                      {"coordinate_transformation_mode", "asymmetric"},
+                      {"nearest_mode", rounding}})[0];
     };
     const Value scales = n_.x(1);
     if (scales && scales.def()->tensor != nullptr) TrackContents(scales);

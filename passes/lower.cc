@@ -44,6 +44,9 @@ class Lowering {
       obstacle = Obstacle(*schema, older);
       if (!obstacle) {
         if (std::optional<Values> cut = DropWindowsInPadding(older)) return cut;
+        if (options_.for_training_runtime) {
+          if (std::optional<Values> safe = AvoidTrainingRuntimeFault(older)) return safe;
+        }
         return changed ? std::optional(Place(std::move(older))) : std::nullopt;
       }
     }
@@ -107,8 +110,11 @@ class Lowering {
     // onnxruntime has no Swish after opset 24, and ONNX's checker fails on the other's default
     // axes.
     if (node.Is("Swish") || node.Is("MeanVarianceNormalization")) return "runtimes cannot load it";
+    if (node.Is("QLinearMatMul") && options_.for_training_runtime && options_.opset >= 21) {
+      return "the training runtime has no kernel for it";
+    }
     if (node.Is("BatchNormalization") && n.Int("training_mode") != 0 &&
-        !options_.updates_statistics_in_place) {
+        !options_.for_training_runtime) {
       return "it would overwrite its inputs";
     }
     return std::nullopt;

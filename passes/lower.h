@@ -9,9 +9,9 @@ namespace onnxgrad {
 
 struct LowerOptions {
   int opset = 0;
-  // onnxruntime's BatchNormalization in training mode overwrites its statistics. The training API
-  // relies on that; anywhere else it would change the caller's arrays.
-  bool updates_statistics_in_place = false;
+  // For ONNX Runtime's training API. That relies on BatchNormalization overwriting its statistics,
+  // which anywhere else would change the caller's arrays. And it has faults of its own.
+  bool for_training_runtime = false;
   bool keeps_kernels = false;  // Those of blocks/kernels.h.
 };
 

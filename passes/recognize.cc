@@ -53,6 +53,12 @@ Value MatchLogLikelihood(const Node& node) {
                               {{"axis", axis}}, {n.y().type()})[0];
 }
 
+// Step by step, the sigmoid of a score below about -17 rounds to 0.
+Value MatchLogSigmoid(const Node& node) {
+  const Node* sigmoid = node.Is("Log") ? ProducerIf(Plain(node.inputs[0]), "Sigmoid") : nullptr;
+  return sigmoid == nullptr ? Value() : -Op("Softplus", {-sigmoid->inputs[0]});
+}
+
 // Exporters leave a Dropout in place even if it drops nothing.
 Value MatchIdleDropout(const Node& node) {
   return node.Is("Dropout") && View(node).x(1).constant_scalar() == 0 ? node.inputs[0] : Value();
@@ -67,6 +73,7 @@ struct Matcher {
 std::vector<Matcher> Matchers(const RecognizeOptions& options) {
   std::vector<Matcher> matchers = {
       {MatchIdleDropout, false, {"Dropout"}},
+      {MatchLogSigmoid, true, {"Log", "Sigmoid", "Cast", "Identity"}},
       {MatchSafeSoftmax, false, {"Where", "Softmax"}},
       {MatchLogLikelihood, false, {"GatherElements", "LogSoftmax", "Cast", "Identity"}},
       {MatchActivation,

@@ -80,7 +80,8 @@ class Recomputation {
       is_delayed |= static_cast<bool>(later);
     }
     if (!is_delayed) {
-      Value& first = *std::ranges::find_if(inputs, IsActivation);
+      Value& first =
+          node.Is("DequantizeLinear") ? inputs[1] : *std::ranges::find_if(inputs, IsActivation);
       const ValueDef* kept = first.def();
       delayed_[kept] = first = first + Cast(LateFalse(), first.dtype());
     }
@@ -114,13 +115,16 @@ class Recomputation {
 
 }  // namespace
 
-Values Recompute(Arena& arena, const Values& roots, const Values& forward) {
+Values Recompute(Arena& arena, const Values& roots, const Values& forward, bool activations) {
+  NodeSet chosen = ChooseDequantizations(TopologicalOrder(forward, nullptr));
+  if (chosen.empty() && !activations) return roots;
   const std::vector<const Node*> forward_nodes = ExecutionOrder(forward);
   const NodeSet in_forward(forward_nodes.begin(), forward_nodes.end());
   std::vector<const Node*> backward_nodes = ExecutionOrder(roots);
   std::erase_if(backward_nodes, [&](const Node* node) { return in_forward.contains(node); });
 
-  Recomputation recomputation(arena, ChooseRecomputed(forward_nodes, backward_nodes));
+  if (activations) chosen.merge(ChooseRecomputed(forward_nodes, backward_nodes));
+  Recomputation recomputation(arena, std::move(chosen));
   Rewriter rewriter(arena, [&](const Node& node, const Node& original) {
     return node.scope == nullptr ? std::optional(recomputation.Visit(node, original))
                                  : std::nullopt;

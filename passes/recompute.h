@@ -9,7 +9,10 @@ namespace onnxgrad {
 
 // `forward` are the roots that the forward pass computes. Runs last, since merging equal nodes
 // would undo it.
-Values Recompute(Arena& arena, const Values& roots, const Values& forward);
+//
+// Large quantized weights are always dequantized again, as their floats would outweigh the model.
+// Without `activations`, nothing else is rebuilt.
+Values Recompute(Arena& arena, const Values& roots, const Values& forward, bool activations);
 
 }  // namespace onnxgrad
 

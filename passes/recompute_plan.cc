@@ -165,6 +165,24 @@ bool IsActivation(Value value) {
          value.def()->tensor == nullptr && !(value.has_rank() && value.rank() == 0);
 }
 
+NodeSet ChooseDequantizations(const Nodes& forward) {
+  constexpr double kLarge = 1 << 16;
+  NodeSet chosen;
+  NodeSet fixed;  // Computed from weights alone.
+  const auto is_fixed = [&](Value x) {
+    return !x || x.def()->tensor != nullptr || fixed.contains(Producer(x));
+  };
+  const auto is_chosen = [&](Value x) { return chosen.contains(Producer(x)); };
+  for (const Node* node : forward) {
+    if (!std::ranges::all_of(node->inputs, is_fixed) || !IsRepeatable(*node)) continue;
+    fixed.insert(node);
+    const bool starts = node->Is("DequantizeLinear") && IsFloat(node->inputs[1].dtype()) &&
+                        NominalBytes(node->outputs[0]) >= kLarge;
+    if (starts || std::ranges::any_of(node->inputs, is_chosen)) chosen.insert(node);
+  }
+  return chosen;
+}
+
 NodeSet ChooseRecomputed(const Nodes& forward, const Nodes& backward) {
   const Planner planner(forward, backward);
   NodeSet cheap = planner.CheapNodes();

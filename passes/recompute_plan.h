@@ -20,6 +20,9 @@ bool IsActivation(Value value);
 NodeSet ChooseRecomputed(const std::vector<const Node*>& forward,
                          const std::vector<const Node*>& backward);
 
+// The nodes that turn large quantized weights into floats.
+NodeSet ChooseDequantizations(const std::vector<const Node*>& forward);
+
 }  // namespace onnxgrad
 
 #endif  // ONNXGRAD_PASSES_RECOMPUTE_PLAN_H_

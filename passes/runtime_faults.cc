@@ -91,7 +91,31 @@ std::optional<Values> OfLayerNorm(const NodeView& n) {
   return outputs;
 }
 
+// The kernel takes the variance as E[x^2] - E[x]^2, which for a large mean is noise, or negative.
+std::optional<Values> CenteredLayerNorm(const NodeView& n) {
+  if (!n.x().has_rank() || n.x().dtype() != DType::kFloat32) return std::nullopt;
+  const Value mean = ReduceMean(n.x(), AxisRange(n.x().axis(n.Int("axis", -1)), n.x().rank()));
+  Values outputs = n.builder().Op(n.op_type(), {n.x() - mean, n.x(1), n.x(2)}, n.attributes(),
+                                  n.outputs().size());
+  if (outputs.size() > 1) outputs[1] = outputs[1] + Cast(mean, outputs[1].dtype());
+  return outputs;
+}
+
+// The kernel refuses to sum over no rows, as a weight's gradient does for an expert without tokens.
+std::optional<Values> PaddedGemm(const NodeView& n) {
+  if (n.Int("transA") == 0 || n.Int("transB") != 0 || IsResolved(n.x().dim(0))) return std::nullopt;
+  const auto padded = [](Value x) { return Op("Pad", {x, Ints{0, 0, 1, 0}}); };
+  return Values{Op("Gemm", {padded(n.x(0)), padded(n.x(1)), n.x(2)}, n.attributes())};
+}
+
 }  // namespace
+
+std::optional<Values> AvoidTrainingRuntimeFault(const Node& node) {
+  if (!node.Is("LayerNormalization") && !(node.Is("Gemm") && node.generated)) return std::nullopt;
+  const NodeView n = View(node);
+  const Arena::Origin origin(*n.builder().arena(), node.name, [&node] { return Describe(node); });
+  return node.Is("Gemm") ? PaddedGemm(n) : CenteredLayerNorm(n);
+}
 
 std::optional<Values> AvoidKernelFault(const Node& node) {
   using Respelling = Value (*)(const NodeView&);

@@ -5,6 +5,7 @@
 #include "autograd/rules.h"
 #include "autograd/sweep.h"
 #include "blocks/kernels.h"
+#include "blocks/normalize.h"
 
 namespace onnxgrad {
 namespace {
@@ -23,22 +24,38 @@ Grads PowRule(Backward& n) {
   return grads;
 }
 
+// The inputs and then the output of a node that picks one of its inputs' elements, such that the
+// two compare equal. A runtime that computes 16-bit types in float32 may round only one of the two.
+Values Comparable(const Backward& n) {
+  Values values;
+  for (const Value x : n.inputs()) values.push_back(x ? Widen(x) : x);
+  const bool is_wide = Identical(values[0], n.x());
+  values.push_back(is_wide ? n.y() : Op(n.op_type(), {values.begin(), values.end()}));
+  return values;
+}
+
 // Inputs that tie share the gradient equally.
 Grads ExtremeRule(Backward& n) {
-  const auto loses = [&](Value x) { return n.op_type() == "Max" ? x < n.y() : x > n.y(); };
+  Values inputs = Comparable(n);
+  const Value y = inputs.back();
+  inputs.pop_back();
+  const auto loses = [&](Value x) { return n.op_type() == "Max" ? x < y : x > y; };
   Value winners;
-  for (const Value x : n.inputs()) {
+  for (const Value x : inputs) {
     const Value wins = Where(loses(x), n.builder().Scalar(0, n.dy().dtype()), 1);
     winners = winners ? winners + wins : wins;
   }
   Grads grads;
-  for (const Value x : n.inputs()) grads.push_back(Where(loses(x), 0, n.dy() / winners));
+  for (const Value x : inputs) grads.push_back(Where(loses(x), 0, n.dy() / winners));
   return grads;
 }
 
 // At a bound, the gradient goes to x. Where the bounds cross, the upper one wins.
 Grads ClipRule(Backward& n) {
-  if (!n.needs(1) && !n.needs(2)) return {GradientWhere(n, Equal(n.x(), n.y()))};
+  if (!n.needs(1) && !n.needs(2)) {
+    const Values values = Comparable(n);
+    return {GradientWhere(n, Equal(values.front(), values.back()))};
+  }
   const Value x = n.x(0);
   const Value low = n.x(1);
   const Value high = n.x(2);

@@ -57,8 +57,14 @@ class ScatterGradients {
 
   // Elements that tie share the gradient equally.
   Grads OfExtreme() const {
-    const Value data_wins = Equal(data_, n_.y());
-    const Value update_wins = Equal(updates_, Read(n_.y()));
+    // A runtime that computes 16-bit types in float32 may round the output but not the inputs.
+    const Value data = Widen(data_);
+    const Value updates = Widen(updates_);
+    const Value y = Identical(data, data_)
+                        ? n_.y()
+                        : Op(n_.op_type(), {data, n_.x(1), updates}, n_.attributes());
+    const Value data_wins = Equal(data, y);
+    const Value update_wins = Equal(updates, Read(y));
     const Value share = dy_ / Count(data_wins, update_wins);
     return {Where(data_wins, share, 0), Value(), Where(update_wins, Read(share), 0)};
   }

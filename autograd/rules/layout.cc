@@ -111,7 +111,7 @@ void AddLayoutRules(Rules& rules) {
   on_first("Reshape", Reshaped);
   on_first("Flatten", Reshaped);
   on_first("Squeeze", Reshaped);
-  on_first("Unsqueeze", [](B n) { return Grads{Op("Squeeze", {n.dy(), n.x(1)})}; });
+  on_first("Unsqueeze", [](B n) { return Grads{Op("Squeeze", {n.dy(), Flat(n.x(1))})}; });
   on_first("Expand", [](B n) { return Grads{SumLike(n.dy(), n.x())}; });
   on_first("Transpose", TransposeRule);
   on_first("Split", SplitRule);

@@ -71,7 +71,6 @@ Value Centered(const Backward& n, size_t index, int64_t axis) {
   return x - (zero.rank() == 1 && x.rank() > 1 ? AlongAxis(zero, axis, x.rank()) : zero);
 }
 
-// The matrix is unpacked again here, so the forward pass may keep the kernel, which never holds it.
 Grads MatMulNBitsRule(Backward& n) {
   if (n.needs(2) || n.needs(3))
     return {n.builder().Fail("its scales and zero points cannot be trained. Freeze them.")};

@@ -34,7 +34,10 @@ Value MeanGradient(Backward& n, Value dy) {
 // Elements that tie share the gradient equally, as with torch.amax.
 Value ExtremeGradient(Backward& n, Value dy) {
   dy = Widen(dy);
-  const Value wins = Equal(n.x(), Kept(n, n.y()));
+  // A runtime that computes 16-bit types in float32 may round the output but not the input.
+  const Value x = Widen(n.x());
+  const Value wins =
+      Equal(x, Identical(x, n.x()) ? Kept(n, n.y()) : Reduced(n, n.op_type().c_str(), x));
   return Where(wins, dy / Reduced(n, "ReduceSum", Indicator(wins, dy.dtype())), 0);
 }
 

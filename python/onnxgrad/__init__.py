@@ -1,6 +1,6 @@
 """Turns a forward ONNX model into training artifacts."""
 
-from onnxgrad import _core, artifacts, errors, onnxblock, ops
+from onnxgrad import _core, _pickling, artifacts, errors, onnxblock, ops
 from onnxgrad._core import Backward, Builder, Dim, DType, Forward, Report, Type, Value
 from onnxgrad.checking import compare, verify
 from onnxgrad.errors import Error
@@ -9,6 +9,7 @@ from onnxgrad.gradients import gradient, remove_gradient, scoped_gradients
 from onnxgrad.shapes import infer_shapes
 
 __version__ = _core.version()
+_pickling.register()
 
 __all__ = [
     "Backward",

@@ -186,11 +186,15 @@ def generate_artifacts(
         )
         report = _generate(source, options, loss if callable(loss) else None, build_optimizer)
 
-    if ort_format and not dry_run:
-        for file in report.files:
-            if file.name.endswith(".onnx"):
-                _ort_format.convert(directory / file.name, library)
-    for warning in report.warnings:
+    messages = report.warnings
+    for path in (directory / file.name for file in report.files if file.name.endswith(".onnx")):
+        if ort_format and not dry_run:
+            _ort_format.convert(path, library)
+        elif not dry_run and (stale := path.with_suffix(".ort")).exists():
+            messages.append(
+                f"{stale.name!r} is left from an earlier set. Pass ort_format=True, or delete it."
+            )
+    for warning in messages:
         warnings.warn(warning, GenerationWarning, stacklevel=2)
     return report
 

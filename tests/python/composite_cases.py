@@ -114,6 +114,30 @@ COMPOSITE_CASES = [
     ),
     # The infinite slope of the root at zero must not get through the closed gate.
     Case("r = Relu(x)  s = Add(r, r)  y = Sqrt(s)", oracle=lambda x: (2 * x.relu()).sqrt(), x=(9,)),
+    Case(
+        "s = Sigmoid(x)  y = Log(s)",
+        oracle=lambda x: F.logsigmoid(x),
+        x=np.float32([-40, -1, 0, 30]),
+    ),
+    # A variance that is lost beside the mean, and none at all.
+    Case(
+        "y = LayerNormalization<epsilon=1e-6>(x, W)",
+        oracle=lambda x, W: F.layer_norm(x, [24], W, eps=1e-6),
+        x=np.stack([normal(24) + 100, np.full(24, 3.25, np.float32)]),
+        W=(24,),
+    ),
+    # An expert that gets no token.
+    Case(
+        "n = NonZero(chosen)  i = Squeeze(n, first)  r = Gather(x, i)  m = MatMul(r, W)  "
+        "t = ReduceSum<keepdims=0>(m, first)  y = Add(t, B)",
+        oracle=lambda x, W, B: (x[:0] @ W).sum(0) + B,
+        x=(2, 3),
+        W=(3, 4),
+        B=(4,),
+        chosen=np.zeros(2, bool),
+        first=[0],
+    ),
+    Case("y = Unsqueeze(x, a)", oracle=lambda x: x[:, None], x=(2, 3), a=Fixed(np.array(1))),
     Case("t = Transpose(W)  y = MatMul(x, t)", x=(2, 3, 4), W=(5, 4)),
     Case("s = Transpose(x)  t = Transpose(W)  y = Gemm<transB=1>(s, t)", x=(4, 3), W=(4, 5)),
     _convolution(3, 4, (1, 1), 3),

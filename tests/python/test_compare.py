@@ -97,3 +97,8 @@ def test_what_cannot_be_compared(tmp_path):
         onnxgrad.compare(PLAIN, build_model("g (float[2] a, float[2] b) => (y) { y = Add(a, b) }"))
     with pytest.raises(errors.FileAccessError, match="cannot read"):
         onnxgrad.compare(PLAIN, tmp_path / "absent.onnx")
+
+
+def test_a_size_that_only_the_second_model_fixes():
+    pinned = build_model("g (float[5, 3] x) => (y) { h = MatMul(x, W)  y = Tanh(h) }", {"W": W})
+    assert onnxgrad.compare(PLAIN, pinned)

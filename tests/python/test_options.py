@@ -119,3 +119,23 @@ def test_additional_output(tmp_path):
         results = artifacts.run(MLP_FEEDS, kind)
         assert list(results)[:2] == ["loss", "hidden"]
         assert_close(results["hidden"], hidden)
+
+
+def test_another_programs_manifest_is_not_replaced(tmp_path):
+    manifest = tmp_path / "artifacts" / "manifest.json"
+    manifest.parent.mkdir()
+    manifest.write_text('{"name": "My app"}')
+    assert "not written by onnxgrad" in refusal(mlp(), tmp_path, "--loss", "mse")
+    assert manifest.read_text() == '{"name": "My app"}'
+
+
+def test_a_label_that_stays_unpinned_is_named(tmp_path):
+    model = build_model(
+        """g (float[past, 2] x, float["past + 1", 2] z) => (y) {
+            c = Concat<axis=0>(x, z)  y = Mul(c, W) }""",
+        {"W": normal(2)},
+    )
+    assert (
+        "--dim 'past + 1=SIZE'"
+        in generate(model, tmp_path, "--loss", "mse", "--dim", "past=3").warnings
+    )

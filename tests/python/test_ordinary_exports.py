@@ -7,6 +7,7 @@ import onnx
 import pytest
 import torch
 from onnx import numpy_helper
+from onnxruntime import quantization
 from support import assert_close, build_model, generate, normal, refusal
 from torch import nn
 
@@ -218,3 +219,15 @@ def test_no_name_is_guessed_for_a_bare_matrix(tmp_path):
     artifacts = generate(model, tmp_path, *LOSS)
     assert list(by_original_name(artifacts)) == ["onnx::MatMul_7"]
     assert "onnx::MatMul_7" in warning_about(artifacts, "unknown origin")
+
+
+def test_names_outlast_quantization(clean, tmp_path):
+    quantization.quantize_dynamic(clean[1], tmp_path / "quantized.onnx")
+    options = ["--lora", "body.layers.1.query.weight"]
+    artifacts = generate(tmp_path / "quantized.onnx", tmp_path, *LOSS, *options)
+    assert len(artifacts.checkpoint) == 2
+
+
+def test_a_glob_tells_of_a_parameter_that_the_export_merged(changed, tmp_path):
+    artifacts = generate(changed, tmp_path, *LOSS, "--requires-grad", "layers.1.*")
+    assert "'layers.1.*' also matches what the file lacks" in artifacts.warnings

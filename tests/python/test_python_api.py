@@ -2,6 +2,7 @@
 
 import _thread
 import inspect
+import pickle
 import subprocess
 import sys
 import threading
@@ -428,3 +429,12 @@ def test_shapes_command(tmp_path):
     assert contents(tmp_path).keys() == {*before, "out.onnx"}
     assert_close(*(run(source, {"x": normal(2, 4)})["y"] for source in ("out.onnx", mlp())))
     assert run_python("-m", "onnxgrad", "shapes", "data").returncode == 1
+
+
+def test_a_report_can_be_pickled(tmp_path):
+    report = generate_artifacts(mlp(), loss="mse", artifact_directory=tmp_path)
+    copy = pickle.loads(pickle.dumps(report))
+    assert str(copy) == str(report)
+    assert [(e.name, str(e.type)) for e in copy.trainable] == [
+        (e.name, str(e.type)) for e in report.trainable
+    ]

@@ -88,11 +88,12 @@ def test_results_outlive_the_next_step(target, tmp_path):
     options = ["--loss", "mse", "--additional-output", "y"]
     state, module, optimizer = load(generate(mlp(), tmp_path, *options, target=target))
     assert (module.input_names(), module.output_names()) == (["x", "target"], ["loss", "y"])
-    held = [*module(*BATCH), state.parameters["W1"].data, state.parameters["W1"].grad]
-    held.append(module.get_contiguous_parameters().numpy())
+    held = [*module(*BATCH), module.get_contiguous_parameters().numpy()]
     copies = [array.copy() for array in held]
     train(module, optimizer, 2)
     assert module(*(array[:2] for array in BATCH))[1].shape == (2, 2)
+    held += [state.parameters["W1"].data, state.parameters["W1"].grad]
+    copies += [array.copy() for array in held[-2:]]
     del state, module, optimizer
     gc.collect()
     assert all(map(np.array_equal, held, copies))
@@ -343,3 +344,22 @@ def test_files_that_do_not_belong_together(artifacts, tmp_path):
         Module(artifacts.path("training"), state).eval()(*BATCH)
     with pytest.raises(errors.InvalidFileError, match="not a checkpoint"):
         CheckpointState.load_checkpoint(artifacts.path("eval"))
+
+
+def test_changes_to_data_and_grad_take_effect(tmp_path):
+    state, module, optimizer = load(generate(mlp(), tmp_path, "--loss", "mse"))
+    assert [name for name, _ in state.parameters] == sorted(name for name, _ in state.parameters)
+    weight = state.parameters["W1"]
+    weight.data[:] = 0.5
+    module(*(np.asarray(x).tolist() for x in BATCH))
+    weight.grad[:] = 0
+    optimizer.step()
+    assert (weight.data == 0.5).all()
+
+
+def test_exporting_spares_the_artifacts(tmp_path):
+    artifacts = generate(mlp(), tmp_path, "--loss", "mse", target="ort")
+    _, module, _ = load(artifacts)
+    for name in ("checkpoint", "training_model.onnx", "manifest.json"):
+        with pytest.raises(errors.ModelError, match="would replace"):
+            module.export_model_for_inferencing(artifacts.folder / name, ["y"])

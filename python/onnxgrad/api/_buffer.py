@@ -87,6 +87,14 @@ class Buffer:
         """The content, for reading at once. On the CPU it is no copy."""
         return self.value.numpy() if self._array is None else self._array
 
+    def shared(self) -> Array:
+        """The content for the user. A copy is read-only, so that no change to it is lost."""
+        if self._array is not None:
+            return self._array.view()
+        copy = self.view()
+        copy.flags.writeable = False
+        return copy
+
     def write(self, array: Array | float) -> None:
         if self._array is None:
             self.value.update_inplace(np.asarray(array, self.dtype, order="C"))

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnxruntime
 from onnxruntime import InferenceSession, OrtValue, SessionOptions
 
 from onnxgrad import _core
-from onnxgrad.api._buffer import CPU, Buffer, Device
+from onnxgrad.api._buffer import CPU, Array, Buffer, Device
 from onnxgrad.errors import Error, ModelError, OptionError, OptionTypeError
 
 Provider = str | tuple[str, Mapping[str, Any]]
@@ -18,6 +19,13 @@ Provider = str | tuple[str, Mapping[str, Any]]
 _CPU_PROVIDER = "CPUExecutionProvider"
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 _DATA_FOLDER_SINCE = (1, 21)
+_MOST_INLINE_BYTES = 1800 << 20
+_SWITCHES = (
+    # The sessions take turns. By default, one's threads would spin while the next needs the cores.
+    "session.force_spinning_stop",
+    # Integer kernels round differently, and would replace other nodes in training than in eval.
+    "session.disable_quant_qdq",
+)
 _ORT_VALUES = (OrtValue, onnxruntime.capi.onnxruntime_pybind11_state.OrtValue)
 
 
@@ -58,10 +66,10 @@ def open_session(
     if isinstance(model, Path) and (converted := _core.convert_to_standard(model, trainable)):
         model, data_folder = converted
         if data_folder is not None:
-            _set_data_folder(options, data_folder)
-    # The sessions take turns. By default, one's threads would spin while the next needs the cores.
-    if _config_entry(options, "session.force_spinning_stop") is None:
-        options.add_session_config_entry("session.force_spinning_stop", "1")
+            model = _with_data(model, data_folder, options)
+    for switch in _SWITCHES:
+        if _config_entry(options, switch) is None:
+            options.add_session_config_entry(switch, "1")
     try:
         return InferenceSession(model, options, providers=providers)
     except Exception as error:  # onnxruntime's exceptions have no common base.
@@ -78,14 +86,20 @@ def _config_entry(options: SessionOptions, key: str) -> str | None:
     return None
 
 
-def _set_data_folder(options: SessionOptions, folder: Path) -> None:
-    if tuple(map(int, onnxruntime.__version__.split(".")[:2])) < _DATA_FOLDER_SINCE:
+def _with_data(model: bytes, folder: Path, options: SessionOptions) -> bytes:
+    """Lets the session find the model's external data, or else puts that into the model."""
+    if tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= _DATA_FOLDER_SINCE:
+        if _config_entry(options, _DATA_FOLDER) != str(folder):
+            options.add_session_config_entry(_DATA_FOLDER, str(folder))
+        return model
+    proto = onnx.load_from_string(model)
+    onnx.load_external_data_for_model(proto, str(folder))
+    if sum(len(tensor.raw_data) for tensor in proto.graph.initializer) > _MOST_INLINE_BYTES:
         raise Error(
-            "artifacts of target ort that hold large weights need onnxruntime 1.21 or later. "
+            "artifacts of target ort that hold this many weights need onnxruntime 1.21 or later. "
             "Upgrade it, or generate them with target='standard'."
         )
-    if _config_entry(options, _DATA_FOLDER) != str(folder):
-        options.add_session_config_entry(_DATA_FOLDER, str(folder))
+    return proto.SerializeToString()
 
 
 class BoundModel:
@@ -138,12 +152,12 @@ class BoundModel:
         if not self._stays_bound:
             self._bind_reads()
         arrays = []  # The binding only borrows them.
-        for name, given in zip(self.input_names, inputs):
+        for name, declared, given in zip(self.input_names, self._inputs, inputs):
             if isinstance(given, _ORT_VALUES):
                 wrapped = given if isinstance(given, OrtValue) else OrtValue(given)
                 binding.bind_ortvalue_input(name, wrapped)
             else:
-                arrays.append(np.asarray(given, order="C"))
+                arrays.append(_as_array(given, declared.type))
                 binding.bind_cpu_input(name, arrays[-1])
         # Without this, the run would write into the results of the last, which the user may hold.
         for name in self.output_names:
@@ -165,6 +179,14 @@ class BoundModel:
         for buffer, array in zip(self._writes.values(), results[len(self.output_names) :]):
             buffer.write(array)
         return list(results[: len(self.output_names)])
+
+
+def _as_array(given: Any, declared: str) -> Array:
+    """Contiguous and in native byte order. Python's numbers take a float input's type."""
+    if isinstance(given, list | tuple | float) and declared == "tensor(float)":
+        return np.asarray(given, np.float32)
+    array = np.asarray(given)
+    return np.asarray(array, array.dtype.newbyteorder("="), order="C")
 
 
 def _describe(given: Any) -> str:

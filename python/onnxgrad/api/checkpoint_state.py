@@ -1,5 +1,6 @@
 """All that changes during training: parameters, gradients, optimizer state and properties."""
 
+import difflib
 import numbers
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ _FORMATS = {"ort": _core.CheckpointFormat.ort, "safetensors": _core.CheckpointFo
 
 
 class Parameter:
-    """A tensor of the checkpoint. `data` and `grad` give copies; assign to `data` to change it."""
+    """A tensor of the checkpoint. On the CPU, `data` and `grad` are views that follow training."""
 
     def __init__(self, stored: _core.CheckpointParameter, nominal: bool) -> None:
         self._name = stored.name
@@ -48,7 +49,7 @@ class Parameter:
 
     @property
     def data(self) -> Array:
-        return self._loaded().view().copy()
+        return self._loaded().shared()
 
     @data.setter
     def data(self, value: Array) -> None:
@@ -71,7 +72,7 @@ class Parameter:
     @property
     def grad(self) -> Array | None:
         """The sum of the gradients since the last reset. None if frozen, or without a Module."""
-        return None if self._grad is None else self._grad.view().copy()
+        return None if self._grad is None else self._grad.shared()
 
     def __repr__(self) -> str:
         return f"Parameter(name={self._name}, requires_grad={self._requires_grad})"
@@ -91,14 +92,17 @@ class Parameter:
 
 
 class Parameters:
-    """The parameters by name. Iterating gives pairs of a name and a Parameter."""
+    """The parameters by name. Iterating gives pairs of a name and a Parameter, sorted."""
 
     def __init__(self, parameters: dict[str, Parameter]) -> None:
         self._by_name = parameters
 
     def __getitem__(self, name: str) -> Parameter:
         if name not in self._by_name:
-            raise UnknownKeyError(f"the checkpoint has no parameter {name!r}")
+            near = difflib.get_close_matches(str(name), self._by_name)
+            hint = f". Did you mean {' or '.join(map(repr, near))}?" if near else ""
+            raise UnknownKeyError(f"the checkpoint has no parameter {name!r}{hint}")
+        self._by_name[name]._loaded()
         return self._by_name[name]
 
     def __setitem__(self, name: str, value: Array) -> None:
@@ -108,13 +112,13 @@ class Parameters:
         return name in self._by_name
 
     def __iter__(self) -> Iterator[tuple[str, Parameter]]:
-        return iter(self._by_name.items())
+        return iter(sorted(self._by_name.items()))
 
     def __len__(self) -> int:
         return len(self._by_name)
 
     def __repr__(self) -> str:
-        return repr(list(self._by_name))
+        return repr(sorted(self._by_name))
 
 
 class Properties:
@@ -228,7 +232,7 @@ class CheckpointState:
         stored = _core.CheckpointState()
         stored.format = self._format if format is None else format
         stored.properties = dict(self._properties)
-        parameters = [parameter for _, parameter in self._parameters]
+        parameters = list(self._parameters._by_name.values())
         stored.nominal = bool(parameters) and not any(p._is_loaded for p in parameters)
         if with_optimizer and self._progress is not None and not stored.nominal:
             stored.optimizer = _core.OptimizerProgress(

@@ -209,7 +209,7 @@ class Module:
         for value in session.get_inputs():
             if value.name not in self._state.parameters:
                 continue
-            parameter = self._state.parameters[value.name]
+            parameter = self._state.parameters._by_name[value.name]
             shape = value.shape if parameter._data is None else list(parameter._data.shape)
             element = onnx.TensorProto.DataType.Name(element_type(parameter._dtype)).lower()
             if value.type != f"tensor({element})" or not _fits(shape, value.shape):

@@ -12,7 +12,14 @@ import onnx
 from onnxgrad._arguments import StrPath, choice
 from onnxgrad.checking._divergence import Trace, find_divergence
 from onnxgrad.checking._graph import SAMPLERS, Arrays, with_nested
-from onnxgrad.checking._inputs import Inputs, check_names, make_feeds, make_generator, read_inputs
+from onnxgrad.checking._inputs import (
+    Inputs,
+    check_names,
+    make_feeds,
+    make_generator,
+    read_inputs,
+    sizes_fixed_by,
+)
 from onnxgrad.checking._pairing import Index, aligned, difference, magnitude
 from onnxgrad.checking._results import Comparison, Pair, check_tolerance
 from onnxgrad.checking._subject import Subject, load
@@ -60,7 +67,7 @@ def compare(
     subjects = load(a), load(b)
     given = read_inputs(inputs)
     check_names(given, dim or {}, subjects)
-    feeds_a = make_feeds(subjects[0], given, dim or {}, rng)
+    feeds_a = make_feeds(subjects[0], given, {**sizes_fixed_by(*subjects), **(dim or {})}, rng)
     feeds_b = make_feeds(subjects[1], _pass_on(feeds_a, *subjects) | given, dim or {}, rng)
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -224,7 +224,9 @@ class Graph:
             "session.model_external_initializers_file_folder_path": str(self._folder),
             "session.intra_op.allow_spinning": "0",  # numpy needs the cores between the runs.
         }
-        if save_to is not None:
+        if save_to is None:
+            entries["session.disable_quant_qdq"] = "1"  # Its integer kernels round differently.
+        else:
             options.optimized_model_filepath = str(save_to)
             entries["session.optimized_model_external_initializers_file_name"] = "model.data"
         for key, value in entries.items():

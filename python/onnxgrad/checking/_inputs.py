@@ -85,6 +85,17 @@ def make_feeds(
     return feeds
 
 
+def sizes_fixed_by(subject: Subject, other: Subject) -> dict[str, int]:
+    """The symbolic dims of `subject` for which the same input of `other` has a number."""
+    return {
+        dim: size
+        for name in subject.data_inputs
+        if name in other.graph.inputs
+        for dim, size in zip(_dims(subject.graph.inputs[name]), _dims(other.graph.inputs[name]))
+        if isinstance(dim, str) and isinstance(size, int)
+    }
+
+
 def _dims(value: onnx.ValueInfoProto) -> list[int | str | None]:
     return [
         d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None

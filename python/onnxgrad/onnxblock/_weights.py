@@ -38,6 +38,13 @@ def without_large_weights(model: onnx.ModelProto) -> onnx.ModelProto:
     return light
 
 
+def _cached_blob(path: Path) -> Path | None:
+    """The file behind a link in a Hugging Face cache, which onnx itself would not follow."""
+    blob = path.resolve()
+    snapshots = blob.parent.with_name("snapshots") if blob.parent.name == "blobs" else None
+    return blob if snapshots and path.parent.resolve().is_relative_to(snapshots) else None
+
+
 def with_data(tensor: onnx.TensorProto, origin: Path | None) -> onnx.TensorProto:
     """The tensor, or a copy that holds what it has in an external file beside `origin`."""
     if not external_data_helper.uses_external_data(tensor):
@@ -48,8 +55,12 @@ def with_data(tensor: onnx.TensorProto, origin: Path | None) -> onnx.TensorProto
             "external data, or give onnxblock.base its path."
         )
     loaded = copy.deepcopy(tensor)
+    folder = origin.absolute().parent
+    for entry in loaded.external_data:
+        if entry.key == "location" and (blob := _cached_blob(folder / entry.value)):
+            folder, entry.value = blob.parent, blob.name
     try:
-        external_data_helper.load_external_data_for_tensor(loaded, str(origin.absolute().parent))
+        external_data_helper.load_external_data_for_tensor(loaded, str(folder))
     except (OSError, ValueError, onnx.checker.ValidationError) as error:
         raise FileAccessError(f"cannot read the data of {tensor.name!r}: {error}") from error
     set_data(loaded, loaded.raw_data)
