@@ -110,9 +110,6 @@ class Lowering {
     // onnxruntime has no Swish after opset 24, and ONNX's checker fails on the other's default
     // axes.
     if (node.Is("Swish") || node.Is("MeanVarianceNormalization")) return "runtimes cannot load it";
-    if (node.Is("QLinearMatMul") && options_.for_training_runtime && options_.opset >= 21) {
-      return "the training runtime has no kernel for it";
-    }
     if (node.Is("BatchNormalization") && n.Int("training_mode") != 0 &&
         !options_.for_training_runtime) {
       return "it would overwrite its inputs";

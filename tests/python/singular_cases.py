@@ -260,6 +260,7 @@ QUANTIZATION = [
         """q = QuantizeLinear(x, s, z)  p = QLinearMatMul(q, s, z, w, w_scale, z, s, z)
         y = DequantizeLinear(p, s, z)""",
         x=(2, 4),
+        opset=19,  # At 21, onnxruntime 1.19.2 has no kernel for it.
         w=Fixed(UINT8_WEIGHT),
         w_scale=Fixed(np.float32(0.0137)),
         **LEVELS,
