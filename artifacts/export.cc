@@ -69,7 +69,7 @@ class Exporter {
 
   absl::StatusOr<Ports> Outputs() const {
     std::vector<ArtifactSet::Output> wanted;
-    for (const std::string& name : options_.outputs) wanted.push_back({name});
+    for (const std::string& name : options_.output_names) wanted.push_back({name});
     if (wanted.empty()) wanted = set_.forward_outputs;
     if (wanted.empty()) {
       return BadOption("without a manifest, the original outputs are not known. Name them with ",
@@ -130,7 +130,7 @@ class Exporter {
     Ports inputs = eval_.inputs;
     std::erase_if(inputs, [&](const Port& port) {
       const bool is_original = std::ranges::count(set_.forward_inputs, port.name) > 0;
-      return !needed.contains(port.value.def()) && !(is_original && options_.outputs.empty());
+      return !needed.contains(port.value.def()) && !(is_original && options_.output_names.empty());
     });
     return inputs;
   }

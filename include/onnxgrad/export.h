@@ -23,7 +23,7 @@ struct ExportOptions {
 
   // Tensors of the eval model; inputs that they do not need are dropped. By default the model has
   // the original's inputs and outputs, which takes a manifest.
-  std::vector<std::string> outputs;
+  std::vector<std::string> output_names;
 
   std::string prefix;          // Of the artifacts' files.
   bool keep_adapters = false;  // Leaves LoRA adapters as nodes, rather than merging them.

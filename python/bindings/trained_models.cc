@@ -42,7 +42,7 @@ void BindTrainedModels(py::module_& module) {
   py::class_<ExportOptions>(module, "ExportOptions")
       .def(py::init<>())
       .def_readwrite("checkpoint", &ExportOptions::checkpoint)
-      .def_readwrite("output_names", &ExportOptions::outputs)
+      .def_readwrite("output_names", &ExportOptions::output_names)
       .def_readwrite("prefix", &ExportOptions::prefix)
       .def_readwrite("keep_adapters", &ExportOptions::keep_adapters)
       .def_readwrite("external_data", &ExportOptions::external_data);
