@@ -1,4 +1,4 @@
-// Replays what the fuzzers once found.
+// Keeps the fuzz targets working, and replays what they found.
 
 #include <map>
 
@@ -14,10 +14,12 @@ TEST(FuzzFindings, StayFixed) {
       {"ort_checkpoint", FuzzOrtCheckpoint},
       {"pipeline", FuzzPipeline},
       {"safetensors", FuzzSafetensors}};
-  using Entries = std::filesystem::directory_iterator;
-  for (const auto& folder : Entries(SourcePath("tests/fuzz/findings"))) {
-    for (const auto& finding : Entries(folder)) {
-      const auto target = targets.at(folder.path().filename());
+  for (const auto& [name, target] : targets) {
+    EXPECT_TRUE(Succeeds(target(""))) << name;
+    EXPECT_TRUE(Succeeds(target(std::string(64, '\xff')))) << name;
+    std::error_code none_so_far;
+    for (const auto& finding : std::filesystem::directory_iterator(
+             SourcePath("tests/fuzz/findings/" + name), none_so_far)) {
       EXPECT_TRUE(Succeeds(target(ReadFile(finding)))) << finding;
     }
   }
