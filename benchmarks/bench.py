@@ -3,18 +3,26 @@
 import json
 import shutil
 import sys
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from decoder import Decoder
-from processes import Result, Unmeasured, current_python, run_task, training_python
+from processes import Result, Task, Unmeasured, current_python, training_python
 
 OURS = ("ort", "standard")
 PEERS = ("onnxblock", "pytorch", "cp", *OURS)
 NODE_COUNTS = (10_000, 100_000)
 RECOMPUTED_WORKLOADS = ("llama", "llama-lora")
+_FEWEST_TURNS = 7
+
+
+def _result_of(outcomes: Callable[[], dict[str, Result | Unmeasured]], peer: str) -> Result:
+    if isinstance(outcome := outcomes()[peer], Unmeasured):
+        raise outcome
+    return outcome
 
 
 @dataclass
@@ -25,13 +33,11 @@ class Bench:
     threads: int
     repeats: int | None
     seconds: float
-    rounds: int  # How often the peers of a training step take turns.
     reuse: str  # "none", "peers" or "all"
     options: Result  # Further arguments of our generate_artifacts.
     # By "row/case/peer"; each holds "seconds" and more, or an "error".
     results: dict[str, Result] = field(default_factory=dict)
     _fresh_artifacts: set[Path] = field(default_factory=set)
-    _by_round: dict[str, list[Result]] = field(default_factory=dict)
 
     def record(
         self,
@@ -41,13 +47,8 @@ class Bench:
         measure: Callable[[], Result],
         settings: Result | None = None,
     ) -> None:
-        """Measures, unless a result that was taken with the same settings may be reused.
-
-        Of several calls for one key, the one with the median time counts.
-        """
+        """Measures, unless a result that was taken with the same settings may be reused."""
         key = f"{row}/{case}/{peer}"
-        if "error" in self.results.get(key, {}):  # In an earlier round.
-            return
         options = self.options if peer in OURS else {}
         settings = {"threads": self.threads, "options": options, **(settings or {})}
         path = self.cache / "results" / f"{row}.{case}.{peer}.json"
@@ -58,9 +59,7 @@ class Bench:
                 self.results[key] = result | {"reused": True}
                 return
         try:
-            rounds = self._by_round.setdefault(key, [])
-            rounds.append(measure() | {"settings": settings})
-            result = sorted(rounds, key=lambda one: one["seconds"])[len(rounds) // 2]
+            result = measure() | {"settings": settings}
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps(result))
         except Unmeasured as reason:
@@ -77,9 +76,12 @@ class Bench:
             self.record("generate", workload, peer, partial(self._generation, workload, peer))
 
     def measure_steps(self) -> None:
-        # A shared machine's speed drifts, so one turn each would favour somebody.
-        for workload, peer in self._pairs("onnxblock", "ort", "pytorch", "standard") * self.rounds:
-            self.record("step", workload, peer, partial(self._step, workload, peer))
+        for workload in self.workloads:
+            for rivals in ("onnxblock", "ort"), ("pytorch", "standard"):
+                # Rivals are measured together, when the first result is needed.
+                tasks = cache(partial(self._alternate, workload, self.chosen(*rivals)))
+                for peer in self.chosen(*rivals):
+                    self.record("step", workload, peer, partial(_result_of, tasks, peer))
 
     def measure_growth(self) -> None:
         for count in NODE_COUNTS:
@@ -96,12 +98,12 @@ class Bench:
     def profiles(self) -> Iterator[tuple[str, str, Result]]:
         for workload, peer in self._pairs("onnxblock", *OURS):
             try:
-                yield workload, peer, self._on_runtime("profile", workload, peer)
+                yield workload, peer, self._start("profile", workload, peer).result()
             except Unmeasured as reason:
                 yield workload, peer, {"error": str(reason)}
 
     def task(self, task: str, python: str | None = None, /, **arguments: object) -> Result:
-        return run_task(python or current_python(), task, self.threads, **arguments)
+        return Task(python or current_python(), task, self.threads, **arguments).result()
 
     def _pairs(self, *peers: str) -> list[tuple[str, str]]:
         return [(workload, peer) for workload in self.workloads for peer in self.chosen(*peers)]
@@ -145,22 +147,36 @@ class Bench:
             self._generation(workload, peer, self._sampling | {"repeats": 1})
         return folder
 
-    def _on_runtime(self, task: str, workload: str, peer: str, **more: object) -> Result:
-        on_training_runtime = peer != "standard"
-        return self.task(
-            task,
-            training_python() if on_training_runtime else None,
-            package="onnxruntime.training" if on_training_runtime else "onnxgrad",
-            workload=workload,
-            folder=self._artifacts(workload, peer),
-            threads=self.threads,
-            **more,
-        )
+    def _start(self, task: str, workload: str, peer: str) -> Task:
+        arguments: Result = {"workload": workload, "threads": self.threads}
+        if peer == "pytorch":
+            return Task(current_python(), "pytorch_step", self.threads, **arguments)
+        python = current_python() if peer == "standard" else training_python()
+        package = "onnxgrad" if peer == "standard" else "onnxruntime.training"
+        folder = self._artifacts(workload, peer)
+        return Task(python, task, self.threads, package=package, folder=folder, **arguments)
 
-    def _step(self, workload: str, peer: str) -> Result:
-        if peer != "pytorch":
-            return self._on_runtime("step", workload, peer, **self._sampling)
-        return self.task("pytorch_step", workload=workload, threads=self.threads, **self._sampling)
+    def _alternate(self, workload: str, peers: list[str]) -> dict[str, Result | Unmeasured]:
+        """One step each, in turns, since the speed of a shared machine drifts within seconds."""
+        outcomes: dict[str, Result | Unmeasured] = {}
+        tasks, waiting = {}, []
+        for peer in peers:
+            try:
+                tasks[peer] = self._start("step", workload, peer)
+                waiting += [tasks[peer]] if tasks[peer].wait() else []
+            except Unmeasured as reason:
+                outcomes[peer] = reason
+        deadline = time.monotonic() + (0 if self.repeats else self.seconds * len(peers))
+        turns = 0
+        while waiting and (turns < (self.repeats or _FEWEST_TURNS) or time.monotonic() < deadline):
+            waiting = [task for task in waiting if task.take_turn()]
+            turns += 1
+        for peer, task in tasks.items():
+            try:
+                outcomes[peer] = task.result()
+            except Unmeasured as reason:
+                outcomes[peer] = reason
+        return outcomes
 
     def _growth(self, count: int, peer: str) -> Result:
         folder = self.cache / f"decoder-{count}"

@@ -6,7 +6,7 @@ could not be measured. A goal that is missed is only reported.
 
 rows:
   generate   model file to artifact files through generate_artifacts, imports not counted
-  step       forward, backward and AdamW on one batch, after two steps of warming up; the peak is
+  step       forward, backward and AdamW on one batch, in turns with the rival; the peak is
              the resident memory above that after the imports. onnxblock's artifacts and target ort
              run on onnxruntime-training, target standard on onnxgrad.api, PyTorch eagerly
   growth     generation from decoders of about 10,000 and 100,000 nodes
@@ -17,8 +17,8 @@ rows:
 
 examples:
   ./dev bench --rows generate step growth recompute
-  ./dev bench --rows step --workloads bert --reuse peers --repeats 3
-  ./dev bench --rows step --peers onnxblock ort --reuse peers --option no_fuse=true
+  ./dev bench --rows step --workloads bert --repeats 15
+  ./dev bench --rows step --peers onnxblock ort --option no_fuse=true
   ./dev bench --profile --workloads resnet18 --peers ort standard
   ./dev bench --rows 7b --large-layers 4
   ./dev bench --reuse all     # one report from earlier runs; measures only what is missing
@@ -69,7 +69,6 @@ def _parse_arguments() -> argparse.Namespace:
     for flag, choices in ("--rows", ROWS), ("--workloads", list(WORKLOADS)), ("--peers", PEERS):
         add(flag, nargs="+", choices=choices, metavar="NAME", help=f"of {', '.join(choices)}")
     add("--repeats", type=_positive, metavar="N", help="samples for each median")
-    add("--rounds", type=_positive, default=3, metavar="N", help="turns of each peer in row step")
     add(
         "--seconds",
         type=float,
@@ -181,7 +180,6 @@ def main() -> int:
         threads=arguments.threads,
         repeats=arguments.repeats,
         seconds=arguments.seconds,
-        rounds=arguments.rounds,
         reuse=arguments.reuse,
         options=dict(arguments.option),
     )

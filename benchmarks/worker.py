@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 from decoder import Decoder
+from processes import WAITING
 from workloads import LEARNING_RATE, LONG_SEQUENCE, WORKLOADS, Workload
 
 Result = dict[str, Any]
@@ -55,6 +56,10 @@ def _repeat(sample: Callable[[], float], repeats: int | None, seconds: float) ->
 
     while not samples or not enough():
         samples.append(sample())
+    return _summary(samples)
+
+
+def _summary(samples: list[float]) -> Result:
     return {
         "seconds": statistics.median(samples),
         "fastest": min(samples),
@@ -137,14 +142,8 @@ def generate(
     return _repeat(sample, repeats, seconds) | {"peak_bytes": _memory("VmHWM") - imports}
 
 
-def _train(
-    backward: Callable[[], float],
-    update: Callable[[], object],
-    imports: int,
-    repeats: int | None,
-    seconds: float,
-) -> Result:
-    """Steps on one batch. `backward` returns the loss; `imports` is memory that is not counted."""
+def _train(backward: Callable[[], float], update: Callable[[], object], imports: int) -> Result:
+    """One step in each turn. `backward` returns the loss; `imports` is memory not to count."""
     losses: list[float] = []
     updates: list[float] = []
 
@@ -156,7 +155,12 @@ def _train(
     loaded = _settle_memory()
     for _ in range(WARM_UP_STEPS):
         sample()
-    return _repeat(sample, repeats, seconds) | {
+    samples = []
+    print(WAITING, flush=True)
+    while sys.stdin.readline():
+        samples.append(sample())
+        print(WAITING, flush=True)
+    return _summary(samples) | {
         "update_seconds": statistics.median(updates[WARM_UP_STEPS:]),
         "losses": losses[: WARM_UP_STEPS + 1],
         "loaded_bytes": loaded - imports,
@@ -176,9 +180,7 @@ def _loss(outputs: Any) -> float:
     return float(outputs[0] if isinstance(outputs, tuple | list) else outputs)
 
 
-def step(
-    package: str, workload: str, folder: str, threads: int, repeats: int | None, seconds: float
-) -> Result:
+def step(package: str, workload: str, folder: str, threads: int) -> Result:
     api = importlib.import_module(f"{package}.api")
     options = _session_options(threads)
     if package == "onnxgrad":  # As in a Module's default options.
@@ -193,10 +195,10 @@ def step(
         optimizer.step()
         module.lazy_reset_grad()
 
-    return _train(lambda: _loss(module(*batch)), update, imports, repeats, seconds)
+    return _train(lambda: _loss(module(*batch)), update, imports)
 
 
-def pytorch_step(workload: str, threads: int, repeats: int | None, seconds: float) -> Result:
+def pytorch_step(workload: str, threads: int) -> Result:
     import models
     import torch
 
@@ -216,7 +218,7 @@ def pytorch_step(workload: str, threads: int, repeats: int | None, seconds: floa
         optimizer.step()
         optimizer.zero_grad()
 
-    return _train(backward, update, imports, repeats, seconds)
+    return _train(backward, update, imports)
 
 
 def long_sequence(
