@@ -38,34 +38,49 @@ if(ONNXGRAD_BUILD_FUZZERS)
   add_compile_options(-fsanitize=fuzzer-no-link)
 endif()
 
-# The tests link these objects to reach the internals; everyone else links the shared library.
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS
-     ir/*.cc shape/*.cc blocks/*.cc passes/*.cc autograd/*.cc loss/*.cc optim/*.cc artifacts/*.cc)
-add_library(onnxgrad_objects OBJECT ${sources})
-target_include_directories(onnxgrad_objects PUBLIC include .)
-target_compile_definitions(onnxgrad_objects PRIVATE ONNXGRAD_VERSION="${PROJECT_VERSION}")
-target_compile_options(onnxgrad_objects PRIVATE -fno-semantic-interposition)
-target_link_libraries(onnxgrad_objects PUBLIC
-  ONNX::onnx ONNX::onnx_proto absl::statusor absl::strings absl::str_format absl::flat_hash_map
-  absl::flat_hash_set absl::node_hash_map Eigen3::Eigen nlohmann_json::nlohmann_json
-  onnxgrad_checkpoint_schema)
-if(ONNXGRAD_SANITIZE)
-  # These builds are barely optimised, so much of their time goes into parsing other libraries.
-  target_precompile_headers(onnxgrad_objects PRIVATE
-    <algorithm> <deque> <filesystem> <functional> <map> <set> <span> <variant>
-    <absl/container/flat_hash_map.h> <absl/container/flat_hash_set.h> <absl/status/statusor.h>
-    <absl/strings/str_cat.h> <onnx/onnx_pb.h>)
+include(cmake/Parts.cmake)
+onnxgrad_add_part(base absl::statusor absl::strings absl::str_format absl::flat_hash_map
+                  absl::flat_hash_set absl::node_hash_map Eigen3::Eigen)
+onnxgrad_add_part(checkpoint base nlohmann_json::nlohmann_json onnxgrad_checkpoint_schema)
+onnxgrad_add_part(ir base ONNX::onnx ONNX::onnx_proto)
+onnxgrad_add_part(shape ir)
+onnxgrad_add_part(blocks shape)
+onnxgrad_add_part(onnx_io blocks)
+onnxgrad_add_part(passes onnx_io)
+onnxgrad_add_part(autograd onnx_io)
+onnxgrad_add_part(loss onnx_io)
+onnxgrad_add_part(optim blocks)
+onnxgrad_add_part(parameters autograd passes checkpoint)
+onnxgrad_add_part(targets parameters optim)
+onnxgrad_add_part(artifacts targets loss)
+
+onnxgrad_list_files(loss/kinds loss/kind.h LossKind)
+onnxgrad_list_files(optim/kinds optim/kind.h OptimizerKind)
+onnxgrad_list_files(parameters/exporters parameters/exporter.h Exporter)
+
+target_compile_definitions(onnxgrad_base PRIVATE ONNXGRAD_VERSION="${PROJECT_VERSION}")
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(copy_file_range unistd.h ONNXGRAD_HAS_COPY_FILE_RANGE)
+if(ONNXGRAD_HAS_COPY_FILE_RANGE)
+  target_compile_definitions(onnxgrad_base PRIVATE ONNXGRAD_HAS_COPY_FILE_RANGE)
 endif()
 
-add_library(onnxgrad SHARED)
+# The tests link the parts to reach the internals; everyone else links the shared library.
+add_library(onnxgrad SHARED ${onnxgrad_objects})
 add_library(onnxgrad::onnxgrad ALIAS onnxgrad)
+set_target_properties(onnxgrad PROPERTIES SOVERSION 0)
 target_include_directories(onnxgrad PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_features(onnxgrad PUBLIC cxx_std_20)
-target_link_libraries(onnxgrad PUBLIC absl::statusor PRIVATE $<BUILD_INTERFACE:onnxgrad_objects>)
-if(NOT APPLE)
-  # Keeps our copy of ONNX apart from any other in the process.
-  target_link_options(onnxgrad PRIVATE LINKER:--exclude-libs,ALL LINKER:-Bsymbolic-functions)
+target_link_libraries(onnxgrad PUBLIC absl::statusor PRIVATE $<BUILD_INTERFACE:onnxgrad_artifacts>)
+# Only the public headers' symbols are visible. These lists also hide the templates of other
+# libraries, and our copy of ONNX, which must stay apart from any other in the process.
+if(APPLE)
+  target_link_options(onnxgrad PRIVATE "LINKER:-exported_symbol,__Z*N8onnxgrad*"
+                      "LINKER:-exported_symbol,__ZNK8onnxgrad*")
+else()
+  target_link_options(onnxgrad PRIVATE LINKER:-Bsymbolic-functions
+                      "LINKER:--version-script,${PROJECT_SOURCE_DIR}/cmake/exports.map")
 endif()
 
 add_subdirectory(cli)

@@ -3,30 +3,29 @@
 #include "onnxgrad/export.h"
 
 #include <algorithm>
-#include <limits>
 
-#include "absl/container/flat_hash_set.h"
-#include "artifacts/artifact_set.h"
-#include "artifacts/checkpoint_file.h"
-#include "artifacts/output_folder.h"
-#include "artifacts/packed_products.h"
-#include "artifacts/targets.h"
-#include "ir/dim.h"
+#include "base/dim.h"
+#include "base/output_folder.h"
+#include "checkpoint/artifact_set.h"
+#include "checkpoint/checkpoint_file.h"
 #include "ir/rewrite.h"
 #include "ir/schema.h"
-#include "passes/import.h"
-#include "passes/lower.h"
-#include "passes/merge_adapters.h"
+#include "onnx_io/import.h"
+#include "onnx_io/lower.h"
+#include "parameters/adapters/merge.h"
 #include "passes/simplify.h"
+#include "targets/layout.h"
+#include "targets/packed_products.h"
+#include "targets/runtimes/faults.h"
 
 namespace onnxgrad {
 namespace {
 
 namespace fs = std::filesystem;
 
-class Exporter {
+class ModelExport {
  public:
-  Exporter(ArtifactSet set, const ExportOptions& options)
+  ModelExport(ArtifactSet set, const ExportOptions& options)
       : set_(std::move(set)), options_(options) {}
 
   absl::StatusOr<ExportReport> Run(const fs::path& output) {
@@ -41,10 +40,9 @@ class Exporter {
     ASSIGN_OR_RETURN(Values roots, WithWeights(model.roots(), checkpoint));
     if (!options_.keep_adapters) roots = MergeAdapters(arena_, roots);
     const int opset = std::max(eval_.opset, kOldestOutputOpset);
-    roots = Lower(arena_, roots, {.opset = opset});
-    for (const auto& entry : file_->proto().metadata_props()) {
-      if (entry.key() == kPackedProductsKey)
-        roots = RestorePackedProducts(arena_, roots, entry.value());
+    roots = Lower(arena_, roots, LoweringFor(kStockOnnxRuntime, opset));
+    if (const Metadata metadata = file_->metadata(); metadata.contains(kPackedProductsKey)) {
+      roots = RestorePackedProducts(arena_, roots, metadata.at(kPackedProductsKey));
     }
     RETURN_IF_ERROR(arena_.faults().status());
     model.SetRoots(Simplify(arena_, roots, eval_.constants));
@@ -68,15 +66,16 @@ class Exporter {
   }
 
   absl::StatusOr<Ports> Outputs() const {
-    std::vector<ArtifactSet::Output> wanted;
+    std::vector<PortInfo> wanted;
     for (const std::string& name : options_.output_names) wanted.push_back({name});
-    if (wanted.empty()) wanted = set_.forward_outputs;
+    if (wanted.empty() && set_.manifest) wanted = set_.manifest->forward_outputs;
     if (wanted.empty()) {
       return BadOption("without a manifest, the original outputs are not known. Name them with ",
                        "--output-name.");
     }
     Ports outputs;
-    for (const auto& [name, dim_names] : wanted) {
+    for (const PortInfo& output : wanted) {
+      const std::string& name = output.name;
       const auto found = eval_.values.find(name);
       if (found == eval_.values.end() || !found->second) {
         return UnknownName(file_->label(), " has no tensor ", Quote(name), ".",
@@ -84,9 +83,11 @@ class Exporter {
       }
       if (std::ranges::count(outputs, name, &Port::name) > 0) continue;
       std::optional<Shape>& shape =
-          outputs.emplace_back(MakePort(name, found->second, "output")).type.shape;
-      for (size_t axis = 0; shape && axis < std::min(shape->size(), dim_names.size()); ++axis) {
-        if (!dim_names[axis].empty()) (*shape)[axis] = Dim::Symbol(dim_names[axis]);
+          outputs.emplace_back(MakePort(name, found->second, Role::kOutput)).type.shape;
+      const Shape declared = output.type.shape.value_or(Shape());
+      for (size_t axis = 0; shape && axis < std::min(shape->size(), declared.size()); ++axis) {
+        if (!declared[axis].is_unknown() && !declared[axis].constant())
+          (*shape)[axis] = declared[axis];
       }
     }
     return outputs;
@@ -115,39 +116,39 @@ class Exporter {
       }
       rewriter.Substitute(input.mapped(), arena_.NewWeight(stored.tensor, stored.name));
     }
-    for (const std::string& name : set_.stored) {
-      if (unfilled.contains(name)) return misfit("it lacks ", Quote(name));
+    for (const PortInfo& input : EvalInputs()) {
+      if (!input.of.empty() && unfilled.contains(input.name))
+        return misfit("it lacks ", Quote(input.name));
     }
     return rewriter.Run(roots);
   }
 
+  // Only a manifest tells them.
+  std::vector<PortInfo> EvalInputs() const {
+    return set_.manifest ? set_.manifest->models.at("eval").inputs : std::vector<PortInfo>();
+  }
+
   Ports Inputs(const Values& roots) const {
-    absl::flat_hash_set<const ValueDef*> needed;
-    for (const Value root : roots) needed.insert(root.def());
+    ValueSet needed = SetOf(roots);
     for (const Node* node : TopologicalOrder(roots, nullptr)) {
       for (const Value input : Dependencies(*node)) needed.insert(input.def());
     }
+    for (const PortInfo& input : EvalInputs()) {
+      const auto original = eval_.values.find(input.name);
+      if (input.role == Role::kInput && options_.output_names.empty() &&
+          original != eval_.values.end())
+        needed.insert(original->second.def());
+    }
     Ports inputs = eval_.inputs;
-    std::erase_if(inputs, [&](const Port& port) {
-      const bool is_original = std::ranges::count(set_.forward_inputs, port.name) > 0;
-      return !needed.contains(port.value.def()) && !(is_original && options_.output_names.empty());
-    });
+    std::erase_if(inputs, [&](const Port& port) { return !needed.contains(port.value.def()); });
     return inputs;
   }
 
   absl::Status Write(const Model& model, int opset, const fs::path& output) {
-    constexpr uint64_t kSmall = 1024;
-    constexpr uint64_t kMostInOneFile = uint64_t{1800} << 20U;
-    uint64_t total = 0;
-    for (const Value weight : Initializers(model)) total += weight.def()->tensor->data.size();
-    const bool is_split = options_.external_data || total > kMostInOneFile;
     const std::string name = output.filename();
-    SharedWeights weights(name + ".data", is_split ? kSmall : std::numeric_limits<uint64_t>::max());
-    SaveOptions save_options{.opset = opset};
-    for (const auto& entry : file_->proto().metadata_props()) {
-      if (entry.key() != kPackedProductsKey)
-        save_options.metadata.emplace(entry.key(), entry.value());
-    }
+    SharedWeights weights(options_.external_data || NeedsDataFile(model) ? name + ".data" : "");
+    SaveOptions save_options{opset, file_->metadata()};
+    for (const char* key : {kPackedProductsKey, kRolesKey}) save_options.metadata.erase(key);
     ASSIGN_OR_RETURN(SavedModel saved, SaveModel(model, save_options, weights));
 
     std::vector<OutputFile> files;
@@ -176,7 +177,7 @@ absl::StatusOr<ExportReport> ExportModel(const fs::path& artifacts, const fs::pa
     if (!output.has_filename())
       return BadOption(Quote(output), " is a folder. Give a file's path.");
     ASSIGN_OR_RETURN(ArtifactSet set, FindArtifacts(artifacts, options.prefix));
-    ASSIGN_OR_RETURN(report, Exporter(std::move(set), options).Run(output));
+    ASSIGN_OR_RETURN(report, ModelExport(std::move(set), options).Run(output));
     return absl::OkStatus();
   }));
   return report;

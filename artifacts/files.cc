@@ -1,34 +1,24 @@
 #include "artifacts/files.h"
 
 #include <algorithm>
-#include <limits>
 
-#include "absl/container/flat_hash_set.h"
-#include "artifacts/checkpoint.h"
-#include "artifacts/custom_optimizer.h"
-#include "artifacts/manifest.h"
+#include "base/output_folder.h"
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/file_names.h"
+#include "checkpoint/manifest.h"
+#include "targets/custom_ort_optimizer.h"
+#include "targets/packed_products.h"
 
 namespace onnxgrad {
 namespace {
 
-constexpr char kWeightsFile[] = "frozen_weights.data";
-constexpr char kOrtCheckpoint[] = "checkpoint";
-constexpr char kOrtCheckpointData[] = "checkpoint.data";
-constexpr char kNominalCheckpoint[] = "nominal_checkpoint";
-constexpr char kSafetensors[] = "checkpoint.safetensors";
-
 // On phones and in browsers, ONNX Runtime's training API loads a model from one buffer. So `ort`
 // models hold their weights, until they come near protobuf's limit.
-uint64_t InlineLimit(ArtifactModels& models, Target target) {
-  constexpr uint64_t kSmall = 1024;
-  constexpr uint64_t kMostInOneFile = uint64_t{1800} << 20U;
-  if (target == Target::kStandard) return kSmall;
-  for (const Model* model : models.all()) {
-    uint64_t total = 0;
-    for (const Value weight : Initializers(*model)) total += weight.def()->tensor->data.size();
-    if (total > kMostInOneFile) return kSmall;
-  }
-  return std::numeric_limits<uint64_t>::max();
+SharedWeights WeightsFileFor(ArtifactModels& models, const Options& options) {
+  const auto is_large = [](const Model* model) { return NeedsDataFile(*model); };
+  const bool has_file =
+      options.target == Target::kStandard || std::ranges::any_of(models.all(), is_large);
+  return SharedWeights(has_file ? options.prefix + kWeightsFile : "");
 }
 
 // The model's data files that lie within the output folder, by their places there. ONNX's checker
@@ -52,8 +42,7 @@ std::map<std::filesystem::path, std::string> DataInFolder(const ModelFile& sourc
 // The main file comes first.
 absl::StatusOr<std::vector<OutputFile>> CheckpointFiles(const Parameters& parameters,
                                                         const Options& options) {
-  absl::flat_hash_set<const ValueDef*> trainable;
-  for (const Value weight : parameters.trainable) trainable.insert(weight.def());
+  const ValueSet trainable = SetOf(parameters.trainable);
   Checkpoint checkpoint;
   for (const Value value : parameters.stored) {
     checkpoint.tensors.push_back(
@@ -67,66 +56,75 @@ absl::StatusOr<std::vector<OutputFile>> CheckpointFiles(const Parameters& parame
   std::vector<OutputFile> files;
   if (options.target == Target::kStandard) {
     ASSIGN_OR_RETURN(Pieces content, WriteSafetensors(checkpoint));
-    files.push_back({options.prefix + kSafetensors, std::move(content)});
+    files.push_back({options.prefix + kSafetensorsFile, std::move(content)});
     return files;
   }
   ASSIGN_OR_RETURN(OrtCheckpointFiles full, WriteOrtCheckpoint(checkpoint));
-  files.push_back({options.prefix + kOrtCheckpoint, std::move(full.main)});
-  if (full.data) files.push_back({options.prefix + kOrtCheckpointData, *std::move(full.data)});
+  files.push_back({options.prefix + kOrtCheckpointFile, std::move(full.main)});
+  if (full.data) files.push_back({options.prefix + kOrtCheckpointDataFile, *std::move(full.data)});
   if (options.nominal_checkpoint) {
     checkpoint.nominal = true;
     ASSIGN_OR_RETURN(OrtCheckpointFiles nominal, WriteOrtCheckpoint(checkpoint));
-    files.push_back({options.prefix + kNominalCheckpoint, std::move(nominal.main)});
+    files.push_back({options.prefix + kNominalCheckpointFile, std::move(nominal.main)});
   }
   return files;
 }
 
-}  // namespace
-
-absl::StatusOr<std::vector<OutputFile>> MakeFiles(ArtifactModels& models,
-                                                  const Parameters& parameters,
-                                                  const ModelFile& source,
-                                                  const SaveOptions& save_options,
-                                                  const OptimizerSettings& optimizer,
-                                                  const Options& options, Report& report) {
-  std::vector<OutputFile> files;
-  std::vector<ManifestModel> described;
-  SharedWeights weights(options.prefix + kWeightsFile, InlineLimit(models, options.target));
-  const auto in_place = DataInFolder(source, options.output_directory);
-  for (const auto& [file, location] : in_place) weights.LeaveInPlace(file, location);
-  for (const Model* model : models.all()) {
-    ASSIGN_OR_RETURN(SavedModel saved, SaveModel(*model, save_options, weights));
-    files.push_back({Text(options.prefix, model->name, "_model.onnx"), std::move(saved.content)});
-    described.push_back({model, files.back().name, saved.ir_version});
+// The models, then their data file if they have one. Describes them in the manifest.
+absl::StatusOr<std::vector<OutputFile>> ModelFiles(Generation& g) {
+  const Options& options = g.options;
+  SaveOptions save_options{g.report.opset, g.files.front()->metadata()};
+  if (std::string packed = DescribePackedProducts(ValuesOf(g.model.outputs)); !packed.empty()) {
+    save_options.metadata[kPackedProductsKey] = std::move(packed);
   }
-  CustomOptimizer custom;
+  SharedWeights weights = WeightsFileFor(g.models, options);
+  const auto in_place = DataInFolder(*g.files.front(), options.output_directory);
+  for (const auto& [file, location] : in_place) weights.LeaveInPlace(file, location);
+
+  std::vector<OutputFile> files;
+  for (const Model* model : g.models.all()) {
+    ASSIGN_OR_RETURN(SavedModel saved, SaveModel(*model, WithRoles(save_options, *model), weights));
+    files.push_back({Text(options.prefix, model->name, kModelSuffix), std::move(saved.content)});
+    g.manifest.models[model->name] = {
+        {InfoOf(model->inputs), InfoOf(model->outputs)}, files.back().name, saved.ir_version};
+  }
   if (options.custom_optimizer) {
-    ASSIGN_OR_RETURN(custom, BuildCustomOptimizer(options, report));
-    files.push_back({options.prefix + "optimizer_model.onnx", custom.saved.content});
-    described.push_back({&custom.signature, files.back().name, custom.saved.ir_version});
+    ASSIGN_OR_RETURN(CustomOrtOptimizer custom, BuildCustomOrtOptimizer(options, g.report));
+    custom.info.file = Text(options.prefix, "optimizer", kModelSuffix);
+    files.emplace_back(OutputFile{custom.info.file}).content.Append(std::move(custom.model));
+    g.manifest.models["optimizer"] = custom.info;
   }
   if (weights.content().size() > 0) files.push_back({weights.file_name(), weights.content()});
-  const size_t returned = options.return_models ? files.size() : 0;
-  ASSIGN_OR_RETURN(const std::vector<OutputFile> checkpoints, CheckpointFiles(parameters, options));
-  files.insert(files.end(), checkpoints.begin(), checkpoints.end());
-  for (const OutputFile& file : files) report.files.push_back({file.name, file.content.size()});
-  for (size_t i = 0; i < returned; ++i) {
-    ASSIGN_OR_RETURN(report.files[i].content, files[i].content.Read());
-  }
-
   for (const std::filesystem::path& file : weights.referenced()) {
     ASSIGN_OR_RETURN(const Bytes data, Bytes::OfFile(file));
-    report.referenced_files.push_back({in_place.at(file), data.size()});
+    g.manifest.referenced_files.push_back({in_place.at(file), data.size()});
   }
-  OutputFile& manifest = files.emplace_back(OutputFile{options.prefix + "manifest.json", {}});
-  manifest.content.Append(FormatManifest(report, options, optimizer, described,
-                                         models.forward_outputs, checkpoints.front().name));
-  report.files.push_back({manifest.name, manifest.content.size()});
   return files;
 }
 
+// The manifest comes last.
+absl::StatusOr<std::vector<OutputFile>> AllFiles(Generation& g) {
+  ASSIGN_OR_RETURN(std::vector<OutputFile> files, ModelFiles(g));
+  const size_t returned = g.options.return_models ? files.size() : 0;
+  ASSIGN_OR_RETURN(const std::vector<OutputFile> checkpoints,
+                   CheckpointFiles(g.graphs.parameters, g.options));
+  files.insert(files.end(), checkpoints.begin(), checkpoints.end());
+  g.manifest.checkpoint = checkpoints.front().name;
+  for (const OutputFile& file : files) g.manifest.files.push_back({file.name, file.content.size()});
+  files.emplace_back(OutputFile{g.options.prefix + kManifestFile})
+      .content.Append(FormatManifest(g.manifest));
+
+  g.report.referenced_files = g.manifest.referenced_files;
+  for (const OutputFile& file : files) g.report.files.push_back({file.name, file.content.size()});
+  for (size_t i = 0; i < returned; ++i) {
+    ASSIGN_OR_RETURN(g.report.files[i].content, files[i].content.Read());
+  }
+  return files;
+}
+
+// Refuses to replace a manifest.json that is another program's, such as a web app's.
 absl::Status CheckManifestIsOurs(const Options& options) {
-  const std::filesystem::path path = options.output_directory / (options.prefix + "manifest.json");
+  const std::filesystem::path path = options.output_directory / (options.prefix + kManifestFile);
   const absl::StatusOr<Bytes> file = Bytes::OfFile(path);
   if (!file.ok() || !IsForeignManifest(file->Read().value_or(""))) return absl::OkStatus();
   return Refusal(Quote(path),
@@ -134,11 +132,10 @@ absl::Status CheckManifestIsOurs(const Options& options) {
                  "folder, or a --prefix.");
 }
 
+// Warns of files of an earlier set that the new one does not replace.
 void WarnOfStaleFiles(const Options& options, Report& report) {
   std::vector<std::string> stale;
-  for (const char* optional :
-       {"optimizer_model.onnx", "step_model.onnx", kWeightsFile, kOrtCheckpoint, kOrtCheckpointData,
-        kNominalCheckpoint, kSafetensors}) {
+  for (const char* optional : kAllArtifactFiles) {
     const std::string name = options.prefix + optional;
     std::error_code error;
     if (std::ranges::count(report.files, name, &Report::File::name) == 0 &&
@@ -152,6 +149,22 @@ void WarnOfStaleFiles(const Options& options, Report& report) {
       Text("the folder also holds ", QuoteAll(stale),
            " of an earlier set, which the new one "
            "does not use. The manifest lists the files that belong together."));
+}
+
+}  // namespace
+
+absl::Status WriteFiles(Generation& g) {
+  const Options& options = g.options;
+  ASSIGN_OR_RETURN(const std::vector<OutputFile> files, AllFiles(g));
+  std::vector<std::filesystem::path> inputs;
+  for (const ModelFile::Ptr& file : g.files)
+    std::ranges::copy(file->paths(), std::back_inserter(inputs));
+  RETURN_IF_ERROR(CheckOutputFolder(options.output_directory, files, inputs));
+  RETURN_IF_ERROR(CheckManifestIsOurs(options));
+  if (options.dry_run) return absl::OkStatus();
+  WarnOfStaleFiles(options, g.report);
+  return WriteOutputFolder(options.output_directory, files, options.on_progress,
+                           Sync::kIfReplacing);
 }
 
 }  // namespace onnxgrad

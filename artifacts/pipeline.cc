@@ -1,273 +1,232 @@
-// The one way from a forward model to its artifacts. `Pipeline::Run` is the overview.
+// The one way from a forward model to its artifacts. `kPasses` is the overview.
 
 #include <algorithm>
 
-#include "absl/strings/match.h"
-#include "artifacts/adapters.h"
+#include "artifacts/check_options.h"
 #include "artifacts/files.h"
-#include "artifacts/finish.h"
-#include "artifacts/objective.h"
-#include "artifacts/options.h"
-#include "artifacts/packed_products.h"
-#include "artifacts/running_statistics.h"
+#include "artifacts/forward.h"
+#include "artifacts/summary.h"
 #include "artifacts/validate.h"
+#include "autograd/composites/recognize.h"
 #include "autograd/differentiate.h"
-#include "autograd/function_rules.h"
 #include "ir/schema.h"
-#include "onnxgrad/artifacts.h"
+#include "parameters/adapters/choose.h"
 #include "passes/eval_mode.h"
-#include "passes/recognize.h"
+#include "passes/fold_transposes.h"
+#include "passes/memory/early_masks.h"
+#include "passes/memory/recompute.h"
+#include "passes/memory/share_sizes.h"
 #include "passes/repeatable_randomness.h"
+#include "passes/running_statistics.h"
+#include "passes/simplify.h"
 #include "passes/stop_gradient.h"
+#include "targets/runtimes/faults.h"
 
 namespace onnxgrad {
 namespace {
 
-std::vector<Report::Entry> Entries(const Values& values) {
-  std::vector<Report::Entry> entries;
-  for (const Value value : values) entries.push_back({value.def()->name, value.type()});
-  return entries;
+bool IsOrt(const Generation& g) { return g.options.target == Target::kOrt; }
+bool UsesKernels(const Generation& g) { return IsOrt(g) && !g.options.no_fuse; }
+unsigned Destinations(const Generation& g) {
+  return IsOrt(g) ? kTrainingApi : kStockOnnxRuntime | kOtherRuntimes;
 }
 
-std::vector<Report::Entry> Entries(const Ports& ports) {
-  std::vector<Report::Entry> entries;
-  for (const Port& port : ports) entries.push_back({port.name, port.type});
-  return entries;
+absl::Status AddLora(Generation& g) {
+  ASSIGN_OR_RETURN(g.adapters, AdaptModel(g.arena, g.model, g.record, g.options));
+  return absl::OkStatus();
 }
 
-class Pipeline {
- public:
-  Pipeline(ModelFile::Ptr file, const Options& options)
-      : options_(options), optimizer_(SettingsFrom(options)), files_{std::move(file)} {}
+absl::Status StopNamedGradients(Generation& g) {
+  ASSIGN_OR_RETURN(g.roots, StopGradients(g.arena, g.roots, g.model, g.options.stop_gradient));
+  return absl::OkStatus();
+}
 
-  absl::StatusOr<Report> Run() {
-    RETURN_IF_ERROR(Enter("reading the model"));
-    RETURN_IF_ERROR(LoadCustomRules());
-    const Rules rules(custom_rules_);
-    ASSIGN_OR_RETURN(model_, ImportModel(arena_, files_.front(), ImportSettings()));
-    ExportRecord record = ReadExportRecord(model_, files_.front()->proto());
-    ASSIGN_OR_RETURN(const auto adapters, AdaptModel(arena_, model_, record, options_));
-    ASSIGN_OR_RETURN(const Model forward, AddLoss());
+absl::Status ChooseWhatTrains(Generation& g) {
+  ASSIGN_OR_RETURN(g.graphs.parameters,
+                   ChooseParameters(g.arena, *g.rules, g.model, g.record, g.adapters, g.forward,
+                                    g.options, g.roots, g.report.warnings));
+  return CheckRulesExist(*g.rules, g.roots[0], g.graphs.parameters.differentiated());
+}
 
-    RETURN_IF_ERROR(Enter("choosing parameters"));
-    TrainingGraphs graphs{.training = {"training", forward.inputs, forward.outputs},
-                          .evaluation = forward};
-    graphs.evaluation.name = "eval";
-    ASSIGN_OR_RETURN(Values roots, StopGradients(arena_, graphs.training.roots(), model_,
-                                                 options_.stop_gradient));
-    ASSIGN_OR_RETURN(graphs.parameters,
-                     ChooseParameters(arena_, rules, model_, record, adapters, forward, options_,
-                                      roots, report_.warnings));
-    RETURN_IF_ERROR(CheckRulesExist(rules, roots[0], graphs.parameters.differentiated()));
-    graphs.evaluation.SetRoots(
-        ToEvalMode(arena_, forward.roots(), options_.target == Target::kOrt));
+absl::Status MakeEvalGraph(Generation& g) {
+  Model& evaluation = g.graphs.evaluation = g.forward;
+  evaluation.name = "eval";
+  evaluation.SetRoots(ToEvalMode(g.arena, g.forward.roots(), /*keeps_dropout=*/IsOrt(g)));
+  return absl::OkStatus();
+}
 
-    RETURN_IF_ERROR(Enter("differentiating"));
-    RETURN_IF_ERROR(AddBackwardPass(rules, std::move(roots), graphs));
+absl::Status FindComposites(Generation& g) {
+  const auto has_custom_rule = [&g](const std::string& op_type) {
+    const Rule* rule = g.rules->Find("", op_type);
+    return rule != nullptr && rule->is_custom;
+  };
+  g.roots = RecognizeComposites(g.arena, g.roots, {has_custom_rule, UsesKernels(g)});
+  return absl::OkStatus();
+}
 
-    RETURN_IF_ERROR(Enter("lowering"));
-    ASSIGN_OR_RETURN(ArtifactModels models, LayOut(graphs));
-    models.forward_outputs = model_.outputs;
-    RETURN_IF_ERROR(FinishAll(models));
-    RETURN_IF_ERROR(Validate(models, graphs.parameters));
+absl::Status MakeTrainingGraph(Generation& g) {
+  Values roots = MakeRandomnessRepeatable(g.arena, g.roots);
+  // On target `ort`, the runtime updates the statistics in place.
+  if (!IsOrt(g)) roots = AppendUpdatedStatistics(g.arena, roots, g.graphs.parameters.statistics);
+  g.graphs.updated_statistics.assign(roots.begin() + std::ssize(g.forward.outputs), roots.end());
+  g.graphs.training = {"training", g.forward.inputs, g.forward.outputs};
+  g.graphs.training.SetRoots(roots);
+  return absl::OkStatus();
+}
 
-    RETURN_IF_ERROR(Enter("saving"));
-    Summarize(graphs);
-    AddOriginalNames(model_, record, report_);
-    RETURN_IF_ERROR(Write(models, graphs.parameters));
-    for (std::string& warning : report_.warnings) warning = Printable(warning);
-    return report_;
+absl::Status AddBackwardPass(Generation& g) {
+  const Value loss = g.graphs.training.outputs[0].value;
+  ASSIGN_OR_RETURN(g.graphs.gradients,
+                   Differentiate(g.arena, *g.rules, loss, g.graphs.parameters.differentiated()));
+  return absl::OkStatus();
+}
+
+absl::Status LayOut(Generation& g) {
+  g.report.opset = g.options.opset.value_or(
+      std::clamp(g.model.opset, kOldestOutputOpset, IsOrt(g) ? kNewestOrtOpset : NewestOpset()));
+  const Values& trainable = g.graphs.parameters.trainable;
+  if (!trainable.empty()) {
+    ASSIGN_OR_RETURN(g.optimizer, MakeOptimizer(g.options));
+  } else if (g.options.step_model) {
+    return Refusal("--step-model needs a parameter to update, but only inputs have gradients.");
+  } else if (g.options.optimizer != OptimizerType::kNone || g.options.update_rule) {
+    g.report.warnings.emplace_back("only inputs have gradients, so there is no optimizer model.");
   }
+  ASSIGN_OR_RETURN(g.models, IsOrt(g) ? LayOutForOrt(g.arena, g.graphs, g.optimizer)
+                                      : LayOutForStandard(g.arena, g.graphs, g.optimizer));
+  if (g.options.step_model)
+    g.models.step = StepModel(g.arena, g.models.training, trainable, *g.optimizer);
+  return absl::OkStatus();
+}
 
- private:
-  absl::Status Enter(const char* stage) {
-    RETURN_IF_ERROR(arena_.faults().status());
-    if (!options_.on_progress || options_.on_progress({.stage = stage})) return absl::OkStatus();
-    return absl::CancelledError("interrupted; nothing was written");
+// Makes a pass of a function that returns the new roots of one model.
+template <Values (*rewrite)(Generation&, const Model&)>
+absl::Status EachModel(Generation& g) {
+  for (Model* model : g.models.all()) {
+    model->SetRoots(rewrite(g, *model));
+    RETURN_IF_ERROR(g.arena.faults().status());
   }
+  return absl::OkStatus();
+}
 
-  absl::Status LoadCustomRules() {
-    for (const std::filesystem::path& path : options_.custom_grads) {
-      ASSIGN_OR_RETURN(files_.emplace_back(), ModelFile::OpenBinaryOrText(path));
-      RETURN_IF_ERROR(AddFunctionRules(files_.back(), custom_rules_));
-    }
-    for (const auto& [key, rule] : options_.gradients.rules())
-      custom_rules_.Add(key.first, key.second, rule);
-    return absl::OkStatus();
+Values Lowered(Generation& g, const Model& model) {
+  LowerOptions options = LoweringFor(Destinations(g), g.report.opset);
+  options.keeps_kernels = UsesKernels(g);
+  return Lower(g.arena, model.roots(), options);
+}
+
+Values Simplified(Generation& g, const Model& model) {
+  return Simplify(g.arena, FoldTransposes(g.arena, model.roots()), g.model.constants, SizeSharer());
+}
+
+Values WithEarlyMasks(Generation& g, const Model& model) {
+  return ComputeMasksEarly(g.arena, model.roots());
+}
+
+Values WithRecomputation(Generation& g, const Model& model) {
+  if (model.name != "training" && model.name != "step") return model.roots();
+  Values forward;
+  for (const Port& port : model.outputs) {
+    if (port.role == Role::kLoss || port.role == Role::kOutput || port.role == Role::kNextStatistic)
+      forward.push_back(port.value);
   }
+  return Recompute(g.arena, model.roots(), forward, g.options.recompute);
+}
 
-  ImportOptions ImportSettings() const {
-    const auto has_rule = [this](const std::string& domain, const std::string& name) {
-      const auto found = custom_rules_.rules().find({domain, name});
-      return found != custom_rules_.rules().end() && found->second;
-    };
-    return {.dims = options_.dims, .keeps_call = has_rule};
-  }
+Values WithoutLastFaults(Generation& g, const Model& model) {
+  return AvoidLastFaults(g.arena, Destinations(g), g.report.opset, model);
+}
 
-  std::optional<Shape> ShapeBeforePinning(const std::string& name) const {
-    const size_t output =
-        std::ranges::find(model_.outputs, name, &Port::name) - model_.outputs.begin();
-    if (output < model_.outputs.size()) {
-      const std::optional<Shape>& declared = model_.declared_outputs[output].shape;
-      if (declared && std::ssize(*declared) == model_.outputs[output].value.rank()) return declared;
-    }
-    if (options_.dims.empty()) return model_.values.at(name).type().shape;
-    Arena scratch;
-    const absl::StatusOr<ImportedModel> unpinned = ImportModel(scratch, files_.front(), {});
-    return (unpinned.ok() ? *unpinned : model_).values.at(name).type().shape;
-  }
-
-  // A label such as "past + 1" is not taken for arithmetic, so pinning `past` leaves it open.
-  void WarnOfUnpinnedLabels(const std::string& pinned) {
-    for (const Port& port : model_.inputs) {
-      for (const Dim& dim : port.value.type().shape.value_or(Shape())) {
-        const std::string label = dim.ToString();
-        if (!model_.dim_names.contains(label) || label.find_first_of("+-*/") == std::string::npos ||
-            !absl::StrContains(label, pinned))
-          continue;
-        std::string warning =
-            Text("the dim ", Quote(label), " stays symbolic. To pin it, add --dim ",
-                 Quote(label + "=SIZE"), ".");
-        if (std::ranges::count(report_.warnings, warning) == 0)
-          report_.warnings.push_back(std::move(warning));
-      }
-    }
-  }
-
-  absl::StatusOr<Model> AddLoss() {
-    LossModel loss_model{.import_options = ImportSettings()};
-    if (!options_.loss_model.empty()) {
-      ASSIGN_OR_RETURN(loss_model.file, ModelFile::OpenBinaryOrText(options_.loss_model));
-      files_.push_back(loss_model.file);
-    }
-    const auto unpinned = [this](const std::string& name) { return ShapeBeforePinning(name); };
-    ASSIGN_OR_RETURN(Objective objective,
-                     AttachLoss(arena_, model_, loss_model, unpinned, options_, report_.warnings));
-    report_.class_axis = objective.class_axis;
-
-    const std::vector<std::string> known(model_.dim_names.begin(), model_.dim_names.end());
-    for (const auto& [name, size] : options_.dims) {
-      WarnOfUnpinnedLabels(name);
-      if (model_.dim_names.contains(name)) continue;
-      arena_.faults().Add(
-          UnknownName("--dim: no input has a dimension ", Quote(name), ".", DidYouMean(name, known),
-                      known.empty() ? " None has a name."
-                                    : Text(" The inputs have ", QuoteAll(known, 12), ".")));
-    }
-    return std::move(objective.model);
-  }
-
-  absl::Status AddBackwardPass(const Rules& rules, Values roots, TrainingGraphs& graphs) {
-    const auto has_custom_rule = [&rules](const std::string& op_type) {
-      const Rule* rule = rules.Find("", op_type);
-      return rule != nullptr && rule->is_custom;
-    };
-    roots = RecognizeComposites(arena_, roots, {has_custom_rule, uses_kernels()});
-    roots = MakeRandomnessRepeatable(arena_, roots);
-    if (options_.target == Target::kStandard) {
-      roots = AppendUpdatedStatistics(arena_, roots, graphs.parameters.statistics);
-      graphs.updated_statistics.assign(roots.begin() + std::ssize(graphs.training.outputs),
-                                       roots.end());
-    }
-    RETURN_IF_ERROR(arena_.faults().status());
-    graphs.training.SetRoots(roots);
-    ASSIGN_OR_RETURN(graphs.gradients,
-                     Differentiate(arena_, rules, roots[0], graphs.parameters.differentiated()));
-    return absl::OkStatus();
-  }
-
-  absl::StatusOr<ArtifactModels> LayOut(const TrainingGraphs& graphs) {
-    const bool is_ort = options_.target == Target::kOrt;
-    report_.opset = options_.opset.value_or(
-        std::clamp(model_.opset, kOldestOutputOpset, is_ort ? kNewestOrtOpset : NewestOpset()));
-    if (graphs.parameters.trainable.empty() && optimizer_.type != OptimizerType::kNone) {
-      report_.warnings.emplace_back("only inputs have gradients, so there is no optimizer model.");
-      optimizer_.type = OptimizerType::kNone;
-    }
-    if (is_ort) return LayOutForOrt(arena_, graphs, optimizer_);
-    ArtifactModels models = LayOutForStandard(arena_, graphs, optimizer_);
-    if (!options_.step_model) return models;
-    if (!models.optimizer)
-      return Refusal("--step-model needs a parameter to update, but only inputs have gradients.");
-    models.step = StepModel(arena_, models.training, graphs.parameters.trainable, optimizer_);
-    return models;
-  }
-
-  bool uses_kernels() const { return options_.target == Target::kOrt && !options_.no_fuse; }
-
-  absl::Status FinishAll(ArtifactModels& models) {
-    const bool is_ort = options_.target == Target::kOrt;
-    const LowerOptions lowering = {
-        .opset = report_.opset, .for_training_runtime = is_ort, .keeps_kernels = uses_kernels()};
-    for (Model* model : models.all()) {
-      Finish(arena_, lowering, model_.constants, *model);
-      RETURN_IF_ERROR(Enter("simplifying"));
-      if (!is_ort) WarnOfUnknownOperators(*model, report_.warnings);
-    }
-    AddRecomputation(arena_, options_.recompute, models.training);
-    if (models.step) AddRecomputation(arena_, options_.recompute, *models.step);
-    if (!is_ort) {
-      for (Model* model : models.all()) SuitCompilers(arena_, report_.opset, *model);
-    }
-    report_.step_memory = EstimateStepMemory(models.training, optimizer_);
-    return arena_.faults().status();
-  }
-
-  void Summarize(const TrainingGraphs& graphs) {
-    const Parameters& parameters = graphs.parameters;
-    report_.target = options_.target;
-    report_.dry_run = options_.dry_run;
-    report_.inputs = Entries(graphs.training.inputs);
-    report_.outputs = Entries(graphs.training.outputs);
-    report_.loss = options_.loss_model.empty() ? NameOf(LossNames(), options_.loss) : "file";
-    report_.optimizer = NameOf(OptimizerNames(), optimizer_.type);
-    if (options_.custom_loss) report_.loss = "custom";
-    if (options_.custom_optimizer) report_.optimizer = "custom";
-    report_.trainable = Entries(parameters.trainable);
-    report_.input_gradients = Entries(parameters.inputs);
-    report_.frozen = Entries(parameters.frozen);
-    report_.statistics = Entries(parameters.statistics);
-    for (const auto& [value, reason] : parameters.constants)
-      report_.constants.push_back({value.def()->name, value.type(), reason});
-  }
-
-  absl::Status Write(ArtifactModels& models, const Parameters& parameters) {
-    SaveOptions save_options{.opset = report_.opset};
-    for (const auto& entry : files_.front()->proto().metadata_props())
-      save_options.metadata.emplace(entry.key(), entry.value());
-    if (std::string packed = DescribePackedProducts(ValuesOf(model_.outputs)); !packed.empty()) {
-      save_options.metadata[kPackedProductsKey] = std::move(packed);
-    }
-    ASSIGN_OR_RETURN(const std::vector<OutputFile> files,
-                     MakeFiles(models, parameters, *files_.front(), save_options, optimizer_,
-                               options_, report_));
-    std::vector<std::filesystem::path> inputs;
-    for (const ModelFile::Ptr& file : files_)
-      std::ranges::copy(file->paths(), std::back_inserter(inputs));
-    RETURN_IF_ERROR(CheckOutputFolder(options_.output_directory, files, inputs));
-    RETURN_IF_ERROR(CheckManifestIsOurs(options_));
-    if (options_.dry_run) return absl::OkStatus();
-    WarnOfStaleFiles(options_, report_);
-    return WriteOutputFolder(options_.output_directory, files, options_.on_progress,
-                             Sync::kIfReplacing);
-  }
-
-  const Options& options_;
-  OptimizerSettings optimizer_;
-  std::vector<ModelFile::Ptr> files_;  // All that are read, the model first.
-  GradientRegistry custom_rules_;
-  Arena arena_;
-  ImportedModel model_;
-  Report report_;
+// What holds of a Generation after a pass, as a set of bits.
+enum Fact : uint16_t {
+  kNothing = 0,
+  kRules = 1U << 0U,
+  kModel = 1U << 1U,
+  kAdapted = 1U << 2U,
+  kLoss = 1U << 3U,
+  kStopped = 1U << 4U,
+  kParameters = 1U << 5U,  // From here on, no stored tensor counts as a constant.
+  kEvalGraph = 1U << 6U,
+  kComposites = 1U << 7U,
+  kTrainingGraph = 1U << 8U,
+  kGradients = 1U << 9U,
+  kLaidOut = 1U << 10U,
+  kLowered = 1U << 11U,     // Later passes may add only nodes that the artifacts' opset has.
+  kSimplified = 1U << 12U,  // Equal nodes are merged, which would undo the passes that need this.
+  kFinal = 1U << 13U,       // The graphs change no more.
+  kValid = 1U << 14U,
+  kSummary = 1U << 15U,
 };
+
+struct Pass {
+  const char* stage;  // For Options::on_progress.
+  absl::Status (*run)(Generation&);
+  unsigned needs;
+  unsigned gives;
+};
+
+// clang-format off
+constexpr Pass kPasses[] = {
+    // stage                run                           needs                    gives
+    {"reading the model",   LoadRules,                    kNothing,                kRules},
+    {"reading the model",   ReadModel,                    kRules,                  kModel},
+    {"reading the model",   AddLora,                      kModel,                  kAdapted},
+    {"reading the model",   AddLoss,                      kAdapted,                kLoss},
+    {"reading the model",   CheckPinnedDims,              kLoss,                   kNothing},
+    {"choosing parameters", StopNamedGradients,           kLoss,                   kStopped},
+    {"choosing parameters", ChooseWhatTrains,             kStopped,                kParameters},
+    {"differentiating",     MakeEvalGraph,                kParameters,             kEvalGraph},
+    {"differentiating",     FindComposites,               kParameters,             kComposites},
+    {"differentiating",     MakeTrainingGraph,            kComposites,             kTrainingGraph},
+    {"differentiating",     AddBackwardPass,              kTrainingGraph,          kGradients},
+    {"lowering",            LayOut,                       kGradients | kEvalGraph, kLaidOut},
+    {"lowering",            EachModel<Lowered>,           kLaidOut,                kLowered},
+    {"simplifying",         EachModel<Simplified>,        kLowered,                kSimplified},
+    {"simplifying",         EachModel<WithEarlyMasks>,    kSimplified,             kNothing},
+    {"simplifying",         EachModel<WithRecomputation>, kSimplified,             kNothing},
+    {"simplifying",         EachModel<WithoutLastFaults>, kSimplified,             kFinal},
+    {"saving",              Validate,                     kFinal,                  kValid},
+    {"saving",              Summarize,                    kFinal,                  kSummary},
+    {"saving",              WriteFiles,                   kValid | kSummary,       kNothing},
+};
+// clang-format on
+
+constexpr bool EachPassHasWhatItNeeds() {
+  unsigned facts = kNothing;
+  for (const Pass& pass : kPasses) {
+    if ((pass.needs & ~facts) != 0) return false;
+    facts |= pass.gives;
+  }
+  return true;
+}
+static_assert(EachPassHasWhatItNeeds());
+
+absl::Status RunPasses(Generation& g) {
+  [[maybe_unused]] unsigned facts = kNothing;
+  for (const Pass& pass : kPasses) {
+    if (g.options.on_progress && !g.options.on_progress({.stage = pass.stage})) {
+      return absl::CancelledError("interrupted; nothing was written");
+    }
+    RETURN_IF_ERROR(pass.run(g));
+    RETURN_IF_ERROR(g.arena.faults().status());
+    facts |= pass.gives;
+#ifndef NDEBUG
+    if ((facts & kLowered) != 0) RETURN_IF_ERROR(CheckLowered(g.models));
+#endif
+  }
+  for (std::string& warning : g.report.warnings) warning = Printable(warning);
+  return absl::OkStatus();
+}
 
 absl::StatusOr<Report> Generate(const std::function<absl::StatusOr<ModelFile::Ptr>()>& open,
                                 const Options& options) {
   Report report;
   RETURN_IF_ERROR(Guarded([&]() -> absl::Status {
     RETURN_IF_ERROR(CheckOptions(options));
-    ASSIGN_OR_RETURN(ModelFile::Ptr file, open());
-    ASSIGN_OR_RETURN(report, Pipeline(std::move(file), options).Run());
+    Generation g{options};
+    ASSIGN_OR_RETURN(g.files.emplace_back(), open());
+    RETURN_IF_ERROR(RunPasses(g));
+    report = std::move(g.report);
     return absl::OkStatus();
   }));
   return report;

@@ -1,10 +1,9 @@
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
-#include "artifacts/options.h"
-#include "ir/dim.h"
-#include "ir/tensor.h"
-#include "ir/text.h"
+#include "base/dim.h"
+#include "base/tensor.h"
+#include "base/text.h"
 #include "onnxgrad/artifacts.h"
 
 namespace onnxgrad {
@@ -71,8 +70,7 @@ std::string Weights(const char* title, const Entries& entries) {
 }  // namespace
 
 std::string FormatReport(const Report& report) {
-  std::string text =
-      Text("Target: ", NameOf(TargetNames(), report.target), ", opset ", report.opset, "\n");
+  std::string text = Text("Target: ", SpellingOf(report.target), ", opset ", report.opset, "\n");
   text += Text("Loss: ", report.loss,
                report.class_axis ? Text(", class axis ", *report.class_axis) : "", "\n");
   text += Text("Optimizer: ", report.optimizer, "\n");

@@ -5,8 +5,8 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_replace.h"
-#include "ir/dim.h"
-#include "ir/dtype.h"
+#include "base/dim.h"
+#include "base/dtype.h"
 #include "ir/schema.h"
 
 namespace onnxgrad {
@@ -18,11 +18,11 @@ absl::Status Inconsistent(const auto&... parts) {
 }
 
 std::string Meaning(const Port& port) {
-  if (port.role == "input" || port.role == "output") return Text("the model's ", port.role);
-  const std::string role = absl::StrReplaceAll(port.role, {{"_", " "}});
-  return Text(
-      "the ", role,
-      port.subject.empty() || port.subject == port.name ? "" : Text(" for ", Quote(port.subject)));
+  if (port.role == Role::kInput || port.role == Role::kOutput)
+    return Text("the model's ", port.role);
+  const std::string role = absl::StrReplaceAll(ToString(port.role), {{"_", " "}});
+  return Text("the ", role,
+              port.of.empty() || port.of == port.name ? "" : Text(" for ", Quote(port.of)));
 }
 
 void CheckNames(const Model& model, Faults& faults) {
@@ -37,18 +37,17 @@ void CheckNames(const Model& model, Faults& faults) {
       // An input may be handed out again as an output.
       if (is_new || (ports != &model.inputs && Identical(first->second->value, port.value)))
         continue;
-      faults.Add(
-          Refusal("the name ", Quote(port.name), " would stand for both ", Meaning(*first->second),
-                  " and ", Meaning(port), ". Rename yours in the model",
-                  port.role == "loss_input" ? ", or make the loss read it as a second --loss-input."
-                                            : "."));
+      faults.Add(Refusal(
+          "the name ", Quote(port.name), " would stand for both ", Meaning(*first->second), " and ",
+          Meaning(port), ". Rename yours in the model",
+          port.role == Role::kLossInput ? ", or make the loss read it as a second --loss-input."
+                                        : "."));
     }
   }
 }
 
-// Each output has its declared type, and all that is read is an input or has data.
 void CheckClosed(const Model& model, Faults& faults) {
-  absl::flat_hash_set<const ValueDef*> inputs;
+  ValueSet inputs;
   for (const Port& port : model.inputs) inputs.insert(port.value.def());
   for (const Node* node : TopologicalOrder(model.roots(), nullptr)) {
     if (node->domain == kInternalDomain)
@@ -60,6 +59,9 @@ void CheckClosed(const Model& model, Faults& faults) {
         faults.Add(Inconsistent(Describe(*node), " reads the undefined ", Describe(value)));
     }
   }
+}
+
+void CheckOutputTypes(const Model& model, Faults& faults) {
   for (const Port& port : model.outputs) {
     const Type& found = port.value.type();
     if (!IsTyped(port.type)) {
@@ -72,18 +74,20 @@ void CheckClosed(const Model& model, Faults& faults) {
   }
 }
 
-// Whatever belongs to a stored tensor has its shape, and the eval model takes the same inputs.
+// Whatever belongs to a stored tensor has its shape, but for an optimizer's state, and the eval
+// model takes the same inputs.
 void CheckAgreement(ArtifactModels& models, const Parameters& parameters, Faults& faults) {
   absl::flat_hash_map<std::string, Value> stored;
   for (const Value value : parameters.stored) stored.emplace(value.def()->name, value);
   for (const Model* model : models.all()) {
     for (const Ports* ports : {&model->inputs, &model->outputs}) {
       for (const Port& port : *ports) {
-        if (port.subject.empty() || port.role == "accumulated_flag" ||
-            port.role == "input_gradient")
+        if (port.of.empty() || port.role == Role::kAccumulatedFlag ||
+            port.role == Role::kInputGradient)
           continue;
-        const auto found = stored.find(port.subject);
-        if (found == stored.end() || !SameShape(port.type.shape, found->second.type().shape)) {
+        const auto found = stored.find(port.of);
+        if (found == stored.end() ||
+            (port.state.empty() && !SameShape(port.type.shape, found->second.type().shape))) {
           faults.Add(Inconsistent(Quote(port.name), " of the ", model->name,
                                   " model does not fit the checkpoint"));
         }
@@ -97,17 +101,7 @@ void CheckAgreement(ArtifactModels& models, const Parameters& parameters, Faults
   }
 }
 
-}  // namespace
-
-absl::Status Validate(ArtifactModels& models, const Parameters& parameters) {
-  Faults faults;
-  for (const Model* model : models.all()) CheckNames(*model, faults);
-  RETURN_IF_ERROR(faults.status());
-  for (const Model* model : models.all()) CheckClosed(*model, faults);
-  CheckAgreement(models, parameters, faults);
-  return faults.status();
-}
-
+// Target `standard` promises ai.onnx operators only.
 void WarnOfUnknownOperators(const Model& model, std::vector<std::string>& warnings) {
   std::map<std::string, std::vector<std::string>> unknown;
   for (const Node* node : AllNodes(model.roots())) {
@@ -125,6 +119,27 @@ void WarnOfUnknownOperators(const Model& model, std::vector<std::string>& warnin
     };
     if (std::ranges::none_of(warnings, is_same)) warnings.push_back(warning);
   }
+}
+
+}  // namespace
+
+absl::Status CheckLowered(ArtifactModels& models) {
+  Faults faults;
+  for (const Model* model : models.all()) CheckClosed(*model, faults);
+  return faults.status();
+}
+
+absl::Status Validate(Generation& g) {
+  Faults faults;
+  for (const Model* model : g.models.all()) CheckNames(*model, faults);
+  RETURN_IF_ERROR(faults.status());
+  faults.Add(CheckLowered(g.models));
+  for (const Model* model : g.models.all()) {
+    CheckOutputTypes(*model, faults);
+    if (g.options.target == Target::kStandard) WarnOfUnknownOperators(*model, g.report.warnings);
+  }
+  CheckAgreement(g.models, g.graphs.parameters, faults);
+  return faults.status();
 }
 
 }  // namespace onnxgrad

@@ -3,18 +3,15 @@
 #ifndef ONNXGRAD_ARTIFACTS_VALIDATE_H_
 #define ONNXGRAD_ARTIFACTS_VALIDATE_H_
 
-#include <string>
-#include <vector>
-
-#include "artifacts/targets.h"
+#include "artifacts/generation.h"
 
 namespace onnxgrad {
 
-// Refuses clashing names, and models that do not agree with each other or with the checkpoint.
-absl::Status Validate(ArtifactModels& models, const Parameters& parameters);
+// Whether the models hold no internal operator, and all that they read is an input or has data.
+absl::Status CheckLowered(ArtifactModels& models);
 
-// For target `standard`, which promises ai.onnx operators only.
-void WarnOfUnknownOperators(const Model& model, std::vector<std::string>& warnings);
+// Refuses clashing names, and models that do not agree with each other or with the checkpoint.
+absl::Status Validate(Generation& g);
 
 }  // namespace onnxgrad
 

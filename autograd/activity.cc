@@ -3,13 +3,12 @@
 #include <algorithm>
 
 #include "absl/container/inlined_vector.h"
-#include "ir/dtype.h"
+#include "base/dtype.h"
 
 namespace onnxgrad {
 namespace {
 
 using Edges = absl::flat_hash_map<const ValueDef*, absl::InlinedVector<const ValueDef*, 2>>;
-using ValueSet = absl::flat_hash_set<const ValueDef*>;
 
 bool HoldsReals(Value value) {
   return !IsTyped(value.type()) || IsFloat(value.dtype()) ||

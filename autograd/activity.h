@@ -27,7 +27,7 @@ class Activity {
   const std::vector<const Node*>& nodes() const { return nodes_; }
 
  private:
-  absl::flat_hash_set<const ValueDef*> active_;
+  ValueSet active_;
   absl::flat_hash_set<const Node*> active_nodes_;
   std::vector<const Node*> nodes_;
 };

@@ -5,7 +5,7 @@
 
 #include "autograd/activity.h"
 #include "autograd/sweep.h"
-#include "passes/expand.h"
+#include "onnx_io/expand.h"
 
 namespace onnxgrad {
 

@@ -1,8 +1,8 @@
 #include "autograd/function_rules.h"
 
 #include "ir/schema.h"
-#include "passes/expand.h"
-#include "passes/import.h"
+#include "onnx_io/expand.h"
+#include "onnx_io/import.h"
 
 namespace onnxgrad {
 namespace {

@@ -3,7 +3,7 @@
 #ifndef ONNXGRAD_AUTOGRAD_FUNCTION_RULES_H_
 #define ONNXGRAD_AUTOGRAD_FUNCTION_RULES_H_
 
-#include "ir/model_file.h"
+#include "onnx_io/model_file.h"
 #include "onnxgrad/gradients.h"
 
 namespace onnxgrad {

@@ -3,10 +3,10 @@
 #include <algorithm>
 
 #include "autograd/cotangents.h"
+#include "base/dim.h"
+#include "base/dtype.h"
 #include "blocks/indexing.h"
 #include "blocks/nodes.h"
-#include "ir/dim.h"
-#include "ir/dtype.h"
 
 namespace onnxgrad {
 namespace {

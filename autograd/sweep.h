@@ -40,7 +40,7 @@ class Sweep {
   const Rules& rules_;
   const Activity& activity_;
   absl::flat_hash_map<const ValueDef*, Value> gradients_;
-  absl::flat_hash_set<const ValueDef*> past_pole_;
+  ValueSet past_pole_;
 };
 
 // The gradient of the node's output where `passes` holds, and zero elsewhere. Selecting is four

@@ -2,8 +2,8 @@
 
 #include <utility>
 
+#include "base/dtype.h"
 #include "blocks/nodes.h"
-#include "ir/dtype.h"
 #include "ir/schema.h"
 
 namespace onnxgrad {

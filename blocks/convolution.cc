@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "base/dim.h"
+#include "base/tensor.h"
 #include "blocks/indexing.h"
-#include "ir/dim.h"
-#include "ir/tensor.h"
 
 namespace onnxgrad {
 namespace {

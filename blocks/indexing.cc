@@ -4,37 +4,34 @@
 #include <limits>
 #include <numeric>
 
+#include "base/dim.h"
+#include "base/dtype.h"
+#include "base/tensor.h"
+#include "blocks/barrier.h"
 #include "blocks/nodes.h"
 #include "blocks/normalize.h"
-#include "ir/dim.h"
-#include "ir/dtype.h"
 #include "ir/graph.h"
-#include "ir/tensor.h"
 
 namespace onnxgrad {
 
 namespace {
 
 // A runtime folds constant zeros into a weight, which it then holds for good and copies in each
-// step. Large ones therefore stem from the integers `varying`.
+// step. Large ones therefore wait for `varying`, which differs from run to run.
 Value Zeros(Value shape, DType dtype, Value varying) {
   constexpr int64_t kLarge = 1 << 16;
   const std::optional<Ints> dims = shape.constant_ints();
-  if (!dims || ElementCount(*dims) < kLarge) return Full(shape.builder(), {shape}, 0, dtype);
-  return Expand(Cast(SumAll(Slice(Flat(varying), 0, 0, 1)) * 0, dtype), {shape});
-}
-
-// Whether `x` is a result of the above.
-bool AreZeros(Value x) {
-  const Node* expand = ProducerIf(x, "Expand");
-  if (expand == nullptr || !expand->generated) return false;
-  const Node* cast = ProducerIf(expand->inputs[0], "Cast");
-  const Node* product = cast == nullptr ? nullptr : ProducerIf(cast->inputs[0], "Mul");
-  const bool is_of_integers = product != nullptr && IsInteger(product->inputs[1].dtype());
-  return (is_of_integers ? product->inputs[1] : expand->inputs[0]).constant_scalar() == 0;
+  const Value zero = shape.builder().Scalar(0, dtype);
+  return Expand(!dims || ElementCount(*dims) < kLarge ? zero : After(zero, varying), {shape});
 }
 
 }  // namespace
+
+bool IsBuiltAsZeros(Value x) {
+  const Node* expand = ProducerIf(x, "Expand");
+  if (expand != nullptr && expand->generated) x = SkipBarrier(expand->inputs[0]);
+  return x.constant_scalar() == 0;
+}
 
 Ints AxisRange(int64_t first, int64_t end) {
   Ints axes(std::max<int64_t>(end - first, 0));
@@ -150,7 +147,7 @@ Value ScatterAdd(Value shape, Value indices, Value updates, int64_t axis) {
 Value ScatterOnto(Value base, Value scattered) {
   const Node* scatter = ProducerIf(scattered, "ScatterElements");
   if (scatter == nullptr || View(*scatter).String("reduction") != "add" ||
-      !AreZeros(scatter->inputs[0]))
+      !IsBuiltAsZeros(scatter->inputs[0]))
     return {};
   return Op("ScatterElements", {base, scatter->inputs[1], scatter->inputs[2]}, scatter->attributes);
 }

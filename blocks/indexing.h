@@ -16,6 +16,9 @@ Value JoinSizes(Builder builder, const Operands& pieces);
 // A tensor filled with `number`. The shape is in pieces, as for Reshape.
 Value Full(Builder builder, const Operands& shape, double number, DType dtype);
 
+// Whether the builder made `x` as a tensor of zeros.
+bool IsBuiltAsZeros(Value x);
+
 // The one element of `x`, as a scalar.
 Value AsScalar(Value x);
 

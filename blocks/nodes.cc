@@ -2,10 +2,10 @@
 
 #include <utility>
 
+#include "base/dim.h"
+#include "base/dtype.h"
+#include "base/limits.h"
 #include "blocks/indexing.h"
-#include "ir/dim.h"
-#include "ir/dtype.h"
-#include "ir/limits.h"
 #include "ir/schema.h"
 #include "shape/inference.h"
 

@@ -1,7 +1,7 @@
 #include "blocks/normalize.h"
 
+#include "base/dtype.h"
 #include "blocks/indexing.h"
-#include "ir/dtype.h"
 
 namespace onnxgrad {
 

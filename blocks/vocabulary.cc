@@ -3,10 +3,10 @@
 
 #include <algorithm>
 
+#include "base/dim.h"
+#include "base/dtype.h"
 #include "blocks/indexing.h"
 #include "blocks/nodes.h"
-#include "ir/dim.h"
-#include "ir/dtype.h"
 #include "onnxgrad/builder.h"
 
 namespace onnxgrad {

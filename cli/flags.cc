@@ -4,10 +4,13 @@
 #include <charconv>
 #include <iostream>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
+
+#include "absl/strings/charconv.h"
 
 namespace onnxgrad::cli {
 namespace {
@@ -40,24 +43,19 @@ std::string Choices(const std::map<std::string, Enum>& names) {
   return text;
 }
 
-template <typename Enum, typename Field>
-void AddChoice(CLI::App& app, const std::string& flag, const std::map<std::string, Enum>& names,
-               Field& field, const std::string& help) {
-  const auto choose = [flag, &names, &field](const std::string& name) {
-    if (!names.contains(name)) {
-      throw CLI::ValidationError(flag, "'" + name + "' is not one of " + Choices(names));
-    }
-    field = names.at(name);
-  };
-  app.add_option_function<std::string>(flag, choose, help)->type_name(Choices(names));
-}
-
 // Stricter than CLI11, which reads "" as 0 and "010" as 8, and clamps what is too large.
 template <typename Number>
 Number ParseNumber(const std::string& flag, const std::string& text) {
   Number number{};
   const char* last = text.data() + text.size();
-  const auto [end, error] = std::from_chars(text.data(), last, number);
+  // Some standard libraries have from_chars only for integers.
+  const auto [end, error] = [&] {
+    if constexpr (std::integral<Number>) {
+      return std::from_chars(text.data(), last, number);
+    } else {
+      return absl::from_chars(text.data(), last, number);
+    }
+  }();
   if (error == std::errc::result_out_of_range) {
     throw CLI::ValidationError(flag, "'" + text + "' is out of range");
   }
@@ -66,31 +64,6 @@ Number ParseNumber(const std::string& flag, const std::string& text) {
         flag, "'" + text + "' is not " + (std::integral<Number> ? "an integer" : "a number"));
   }
   return number;
-}
-
-template <typename Number>
-void AddNumber(CLI::App& app, const std::string& flag, std::optional<Number>& field,
-               const std::string& help) {
-  const auto parse = [flag, &field](const std::string& text) {
-    field = ParseNumber<Number>(flag, text);
-  };
-  app.add_option_function<std::string>(flag, parse, help)
-      ->type_name(std::integral<Number> ? "N" : "X");
-}
-
-CLI::Option* AddPath(CLI::App& app, const std::string& flag, std::filesystem::path& field,
-                     const std::string& help) {
-  return app.add_option_function<std::string>(
-      flag, [&field](const std::string& path) { field = path; }, help);
-}
-
-void AddList(CLI::App& app, const std::string& flag, const std::string& placeholder,
-             const std::function<void(const Names&)>& take, const std::string& help) {
-  app.add_option_function<Names>(flag, take, help)->type_name(placeholder);
-}
-
-auto Into(auto& field) {
-  return [&field](const Names& names) { field = names; };
 }
 
 void ChooseLoss(const std::string& name, Options& options) {
@@ -105,90 +78,84 @@ void ChooseLoss(const std::string& name, Options& options) {
   }
 }
 
-void PinDim(const std::string& pin, Options& options) {
-  const size_t sign = pin.rfind('=');
-  if (sign == std::string::npos || sign == 0) {
-    throw CLI::ValidationError("--dim", "'" + pin + "' is not NAME=SIZE, such as batch=8");
+// Each Parse sets a field from the text of its flag, and each Placeholder stands for it in --help.
+
+template <typename Field>
+void Parse(const std::string& flag, const std::string& text, Field& field) {
+  if constexpr (std::is_enum_v<Field>) {
+    const auto& names = Spellings(field);
+    if (!names.contains(text))
+      throw CLI::ValidationError(flag, "'" + text + "' is not one of " + Choices(names));
+    field = names.at(text);
+  } else if constexpr (std::is_arithmetic_v<Field>) {
+    field = ParseNumber<Field>(flag, text);
+  } else {
+    field = text;
   }
-  const auto size = ParseNumber<int64_t>("--dim", pin.substr(sign + 1));
-  const auto& [name, pinned] = *options.dims.emplace(pin.substr(0, sign), size).first;
-  if (pinned != size) throw CLI::ValidationError("--dim", "'" + name + "' is given two sizes");
 }
 
-void AddOutputFlags(CLI::App& app, Options& options) {
-  app.option_defaults()->group("Output");
-  AddPath(app, "-o,--output-dir", options.output_directory, "Where to write (default: here)")
-      ->type_name("DIR");
-  AddChoice(app, "--target", TargetNames(), options.target,
-            "ONNX Runtime's training API (default), or any inference runtime");
-  AddList(app, "--additional-output", "NAME", Into(options.additional_outputs),
-          "Tensors to return after the loss");
-  AddList(
-      app, "--dim", "NAME=SIZE",
-      [&options](const Names& pins) {
-        for (const std::string& pin : pins) PinDim(pin, options);
-      },
-      "Gives symbolic dimensions a fixed size");
-  AddNumber(app, "--opset", options.opset, "Default: the model's; at least 18, for ort at most 21");
-  app.add_flag("--recompute", options.recompute,
-               "Saves memory: the backward pass rebuilds activations");
-  app.add_flag("--step-model", options.step_model,
-               "Also writes forward, backward and update as one graph (target standard)");
-  app.add_flag("--no-fuse", options.no_fuse, "Leaves out fused vendor kernels (target ort)");
-  app.add_option("--prefix", options.prefix, "Goes before each file name");
-  app.add_flag("--nominal-checkpoint", options.nominal_checkpoint,
-               "Also writes a checkpoint without the weights' data");
-  app.add_flag("--dry-run", options.dry_run, "Validates and reports, but writes nothing");
+template <typename Item>
+void Parse(const std::string& flag, const std::string& text, std::vector<Item>& list) {
+  Parse(flag, text, list.emplace_back());
 }
 
-void AddLossFlags(CLI::App& app, Options& options) {
-  app.option_defaults()->group("Loss");
-  app.add_option_function<std::string>(
-         "--loss", [&options](const std::string& name) { ChooseLoss(name, options); },
-         "Default none: the first output is the loss. FILE is an ONNX model")
-      ->type_name(Choices(LossNames()) + "|FILE");
-  AddList(app, "--loss-input", "NAME", Into(options.loss_inputs),
-          "The tensor that the loss reads; a second one is the target");
-  AddNumber(app, "--class-axis", options.class_axis, "The axis of the scores that holds classes");
-  AddNumber(app, "--ignore-index", options.ignore_index, "The label to skip (default -100 and -1)");
-  AddNumber(app, "--label-smoothing", options.label_smoothing, "From 0 (default) to 1");
-  AddChoice(app, "--reduction", ReductionNames(), options.reduction, "Default: mean");
+template <typename Number>
+void Parse(const std::string& flag, const std::string& text, std::map<std::string, Number>& map) {
+  const size_t sign = text.rfind('=');
+  if (sign == std::string::npos || sign == 0)
+    throw CLI::ValidationError(flag,
+                               "'" + text + "' is not a name, '=' and a number, such as batch=8");
+  const auto number = ParseNumber<Number>(flag, text.substr(sign + 1));
+  const auto& [name, earlier] = *map.emplace(text.substr(0, sign), number).first;
+  if (earlier != number) throw CLI::ValidationError(flag, "'" + name + "' is given two values");
 }
 
-void AddOptimizerFlags(CLI::App& app, Options& options) {
-  app.option_defaults()->group("Optimizer");
-  AddChoice(app, "--optimizer", OptimizerNames(), options.optimizer, "Default: adamw");
-  AddChoice(app, "--adamw-mode", AdamWModeNames(), options.adamw_mode,
-            "Whose formula and defaults AdamW takes (default: onnxblock)");
+template <typename Field>
+std::string Placeholder(const OptionInfo& info) {
+  if constexpr (std::is_enum_v<Field>) return Choices(Spellings(Field()));
+  if constexpr (std::is_arithmetic_v<Field>) return std::integral<Field> ? "N" : "X";
+  return *info.placeholder != '\0' ? info.placeholder : "TEXT";
+}
+
+// The content of a field, which for an optional one comes into being with its flag.
+template <typename Field>
+Field& Given(Field& field) {
+  return field;
+}
+template <typename Field>
+Field& Given(std::optional<Field>& field) {
+  return field ? *field : field.emplace();
+}
+
+template <typename Field>
+void AddFlag(CLI::App& app, const OptionInfo& info, Field& field, Options& options) {
+  using Content = std::decay_t<decltype(Given(field))>;
   using Pair = std::pair<std::string, std::string>;
-  const auto parse_betas = [&options](const Pair& betas) {
-    options.betas = {ParseNumber<double>("--betas", betas.first),
-                     ParseNumber<double>("--betas", betas.second)};
-  };
-  app.add_option_function<Pair>("--betas", parse_betas, "AdamW's decay rates (default 0.9 0.999)")
-      ->type_name("A B");
-  AddNumber(app, "--eps", options.eps, "AdamW's epsilon (default 1e-6; torch: 1e-8)");
-  AddNumber(app, "--weight-decay", options.weight_decay, "Default 0; torch: 0.01");
-  AddNumber(app, "--momentum", options.momentum, "SGD's momentum, on target standard");
-  AddNumber(app, "--clip-grad-norm", options.clip_grad_norm, "The most that the L2 norm may be");
-}
-
-void AddGradientFlags(CLI::App& app, Options& options) {
-  app.option_defaults()->group("Parameters and gradients");
-  AddList(app, "--requires-grad", "PATTERN", Into(options.requires_grad),
-          "What to train: names, globs or @FILE (default: every parameter)");
-  AddList(app, "--frozen", "PATTERN", Into(options.frozen), "What not to train");
-  AddList(app, "--lora", "PATTERN", Into(options.lora),
-          "Adds trainable adapters to these MatMul and Gemm weights");
-  AddNumber(app, "--lora-rank", options.lora_rank, "Default 8");
-  AddNumber(app, "--lora-alpha", options.lora_alpha, "Default 16");
-  AddNumber(app, "--seed", options.seed, "For the adapters' initial values (default 0)");
-  AddList(app, "--stop-gradient", "NAME", Into(options.stop_gradient),
-          "Tensors that no gradient passes");
-  AddList(
-      app, "--custom-grads", "FILE",
-      [&options](const Names& files) { options.custom_grads.assign(files.begin(), files.end()); },
-      "ONNX models, binary or text, with functions named <Op>Grad");
+  const std::string flag = info.flag;
+  std::string placeholder = Placeholder<Content>(info);
+  CLI::Option* option = nullptr;
+  if constexpr (std::is_same_v<Content, bool>) {
+    app.add_flag_function(
+           flag, [&field](int64_t count) { field = count > 0; }, info.help)
+        ->group(info.group);
+    return;
+  } else if constexpr (std::is_same_v<Content, LossType>) {
+    placeholder += "|FILE";
+    option = app.add_option_function<std::string>(
+        flag, [&options](const std::string& name) { ChooseLoss(name, options); });
+  } else if constexpr (std::is_same_v<Content, std::pair<double, double>>) {
+    option = app.add_option_function<Pair>(flag, [flag, &field](const Pair& texts) {
+      field = {ParseNumber<double>(flag, texts.first), ParseNumber<double>(flag, texts.second)};
+    });
+  } else if constexpr (std::ranges::range<Content> && !std::is_assignable_v<Content, std::string>) {
+    option = app.add_option_function<Names>(flag, [flag, &field](const Names& texts) {
+      for (const std::string& text : texts) Parse(flag, text, Given(field));
+    });
+  } else {
+    option = app.add_option_function<std::string>(
+        flag, [flag, &field](const std::string& text) { Parse(flag, text, Given(field)); });
+  }
+  option->description(info.help)->type_name(placeholder)->group(info.group);
 }
 
 }  // namespace
@@ -205,11 +172,14 @@ std::variant<Request, ExitCode> ParseFlags(int argc, const char* const* argv) {
         throw CLI::Success();
       },
       "Lists how each operator is differentiated");
-  AddPath(app, "MODEL", request.model, "The forward model")->type_name("FILE")->required();
-  AddOutputFlags(app, request.options);
-  AddLossFlags(app, request.options);
-  AddOptimizerFlags(app, request.options);
-  AddGradientFlags(app, request.options);
+  app.add_option_function<std::string>(
+         "MODEL", [&request](const std::string& path) { request.model = path; },
+         "The forward model")
+      ->type_name("FILE")
+      ->required();
+  ForEachOption([&](auto field, const OptionInfo& info) {
+    if (info.flag != nullptr) AddFlag(app, info, request.options.*field, request.options);
+  });
   for (CLI::Option* option : app.get_options()) option->transform(Unshield);
 
   Names reversed_arguments;

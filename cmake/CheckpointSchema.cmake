@@ -8,7 +8,7 @@ else()
   find_program(ONNXGRAD_FLATC flatc REQUIRED)
 endif()
 
-set(checkpoint_schema "${PROJECT_SOURCE_DIR}/artifacts/ort_checkpoint.fbs")
+set(checkpoint_schema "${PROJECT_SOURCE_DIR}/checkpoint/ort_checkpoint.fbs")
 set(generated_dir "${PROJECT_BINARY_DIR}/generated")
 add_custom_command(
   OUTPUT "${generated_dir}/ort_checkpoint_generated.h"

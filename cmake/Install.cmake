@@ -9,7 +9,7 @@ endif()
 
 if(SKBUILD)
   set_target_properties(onnxgrad _core PROPERTIES INSTALL_RPATH "${origin}")
-  install(TARGETS onnxgrad _core LIBRARY DESTINATION onnxgrad)
+  install(TARGETS onnxgrad _core LIBRARY DESTINATION onnxgrad NAMELINK_SKIP)
   if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
     include(cmake/BundleLibraries.cmake)
   endif()

@@ -5,9 +5,9 @@
 #include <utility>
 
 #include "absl/container/flat_hash_set.h"
-#include "ir/dim.h"
-#include "ir/dtype.h"
-#include "ir/limits.h"
+#include "base/dim.h"
+#include "base/dtype.h"
+#include "base/limits.h"
 #include "ir/schema.h"
 
 namespace onnxgrad {
@@ -53,7 +53,7 @@ Node* Arena::NewNode(Node node, std::vector<Type> output_types) {
   Node& placed = nodes_.emplace_back(std::move(node));
   placed.id = nodes_.size() - 1;
   placed.scope = scope();
-  placed.is_flat = std::ranges::none_of(placed.attributes, [](const auto& entry) {
+  placed.has_no_subgraphs = std::ranges::none_of(placed.attributes, [](const auto& entry) {
     return std::holds_alternative<const Graph*>(entry.second.content);
   });
   for (const Origin* origin = origin_; origin != nullptr && placed.name.empty();
@@ -86,7 +86,7 @@ const Graph* Arena::CloseGraph(Values outputs) {
   Graph* graph = open_.back();
   open_.pop_back();
   graph->outputs = std::move(outputs);
-  absl::flat_hash_set<const ValueDef*> seen;
+  ValueSet seen;
   const auto capture = [&](const Values& values) {
     for (const Value value : values) {
       if (value && value.def()->scope != graph && seen.insert(value.def()).second) {
@@ -120,9 +120,27 @@ Arena::Origin::Origin(Arena& arena, std::string name, std::function<std::string(
       describe_(std::move(describe)),
       code_(code) {}
 
+Arena::Origin::Origin(const Node& node)
+    : Origin(*node.outputs.front().arena(), node.name, [&node] { return Describe(node); }) {}
+
+ValueSet SetOf(const Values& values) {
+  ValueSet set;
+  for (const Value value : values) set.insert(value.def());
+  return set;
+}
+
 const Node* ProducerIf(Value value, const char* standard_op) {
   const Node* node = Producer(value);
   return node != nullptr && node->Is(standard_op) ? node : nullptr;
+}
+
+Value SkipCopies(Value value) {
+  for (const Node* node = Producer(value); node != nullptr; node = Producer(value)) {
+    const bool is_cast = node->Is("Cast") || node->Is("CastLike");
+    if (!node->Is("Identity") && !(is_cast && node->inputs[0].dtype() == value.dtype())) break;
+    value = node->inputs[0];
+  }
+  return value;
 }
 
 size_t OutputIndex(Value value) {
@@ -136,7 +154,7 @@ bool AnyPoisoned(const Values& values) {
 
 std::vector<const Graph*> Subgraphs(const Node& node) {
   std::vector<const Graph*> graphs;
-  if (node.is_flat) return graphs;
+  if (node.has_no_subgraphs) return graphs;
   for (const auto& [name, attribute] : node.attributes) {
     if (const auto* graph = std::get_if<const Graph*>(&attribute.content)) graphs.push_back(*graph);
   }
@@ -181,8 +199,9 @@ std::vector<const Node*> TopologicalOrder(const Values& roots, const Graph* scop
     top.pending = top.pending.subspan(1);
     if (node != nullptr && node->scope == scope && node->id >= first_id &&
         std::exchange(node->last_walk, walk) != walk) {
-      stack.push_back(
-          {node, node->is_flat ? node->inputs : with_captures.emplace_back(Dependencies(*node))});
+      stack.push_back({node, node->has_no_subgraphs
+                                 ? node->inputs
+                                 : with_captures.emplace_back(Dependencies(*node))});
     }
   }
   return order;

@@ -13,8 +13,9 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "ir/status.h"
-#include "ir/tensor.h"
+#include "absl/container/flat_hash_set.h"
+#include "base/status.h"
+#include "base/tensor.h"
 #include "onnxgrad/builder.h"
 #include "onnxgrad/shapes.h"
 
@@ -50,11 +51,12 @@ struct Node {
   // For a call of a model's function that is not inlined yet: adds the function's body.
   std::function<Values(const NodeView&)> call;
   const Graph* scope = nullptr;
-  size_t id = 0;                 // Grows in the order of creation.
-  bool is_flat = false;          // Placed in an arena, and without subgraphs.
-  mutable size_t last_walk = 0;  // The last call of TopologicalOrder that came here.
+  size_t id = 0;                  // Grows in the order of creation.
+  bool has_no_subgraphs = false;  // Set when it is placed in an arena, to spare a search.
+  mutable size_t last_walk = 0;   // The last call of TopologicalOrder that came here.
 
   bool Is(const char* standard_op) const { return domain.empty() && op_type == standard_op; }
+  bool IsMicrosoft(const char* op) const { return domain == kMicrosoftDomain && op_type == op; }
 };
 
 // The body of a control-flow node.
@@ -65,6 +67,9 @@ struct Graph {
   Values outputs;
   Values captures;  // What it, or a graph within it, reads from enclosing graphs.
 };
+
+using ValueSet = absl::flat_hash_set<const ValueDef*>;
+ValueSet SetOf(const Values& values);
 
 class Arena {
  public:
@@ -110,6 +115,7 @@ class Arena {
    public:
     Origin(Arena& arena, std::string name, std::function<std::string()> describe,
            absl::StatusCode code = absl::StatusCode::kFailedPrecondition);
+    explicit Origin(const Node& node);  // For nodes that take the place of this one.
     Origin(const Origin&) = delete;
     Origin& operator=(const Origin&) = delete;
     ~Origin() { arena_.origin_ = outer_; }
@@ -151,6 +157,9 @@ inline const Node* Producer(Value value) { return value ? value.def()->producer 
 
 // The producer, if it is that ai.onnx operator.
 const Node* ProducerIf(Value value, const char* standard_op);
+
+// `value` without the copies, and the casts to its own type, that lead to it.
+Value SkipCopies(Value value);
 
 // The index of `value` among its producer's outputs.
 size_t OutputIndex(Value value);

@@ -2,8 +2,8 @@
 
 #include <array>
 
-#include "ir/dim.h"
-#include "ir/dtype.h"
+#include "base/dim.h"
+#include "base/dtype.h"
 
 namespace onnxgrad {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "ir/dtype.h"
+#include "base/dtype.h"
 
 namespace onnxgrad {
 

@@ -4,7 +4,7 @@
 #include <limits>
 #include <set>
 
-#include "ir/dtype.h"
+#include "base/dtype.h"
 #include "ir/proto.h"
 #include "onnx/defs/data_type_utils.h"
 #include "onnx/defs/schema.h"

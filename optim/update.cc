@@ -1,17 +1,19 @@
 #include "optim/update.h"
 
-#include <cmath>
-
+#include "base/dim.h"
+#include "base/dtype.h"
 #include "blocks/indexing.h"
 #include "blocks/normalize.h"
-#include "ir/dtype.h"
+#include "optim/in_place.h"
 
 namespace onnxgrad {
 namespace {
 
-// Wide enough to accumulate in. With a last axis of 1, as a pointwise convolution's weight has,
-// onnxruntime would broadcast a scalar one element at a time.
-Value Workable(Value x) { return Widen(x.dim(-1).Is(1) ? Flat(x) : x); }
+// With a last axis of 1, as a pointwise convolution's weight has, onnxruntime would broadcast a
+// scalar one element at a time. So an elementwise rule gets such tensors flat.
+Value ShapedFor(const Optimizer& optimizer, Value x) {
+  return optimizer.is_elementwise && x.dim(-1).Is(1) ? Flat(x) : x;
+}
 
 // Scales all gradients alike, so that their joint norm is at most `max_norm`.
 void Clip(Values& gradients, double max_norm) {
@@ -25,72 +27,76 @@ void Clip(Values& gradients, double max_norm) {
   for (Value& gradient : gradients) gradient = gradient * Cast(scale, gradient.dtype());
 }
 
-// 1 - beta^step, by way of tanh: in float32, the subtraction would cancel most digits.
-Value BiasCorrection(double beta, Value step) {
-  if (beta == 0) return step.builder().Scalar(1, step.dtype());
-  const Value t = Tanh(step * (-std::log(beta) / 2));
-  return 2 * t / (1 + t);
+// A result of the rule, in the type and shape of the value that it replaces.
+Value InPlaceOf(Value old, Value result, Value given, const std::string& what) {
+  if (!result || !SameShape(result.type().shape, given.type().shape)) {
+    if (AnyPoisoned({result})) return result;
+    return old.builder().Fail(Text("its update must give ", given.type(), " for ", what, ", not ",
+                                   Describe(result), "."));
+  }
+  return ReshapeLike(Cast(result, old.dtype()), old);
 }
 
-ParameterState AdamW(const OptimizerSettings& s, Value rate, Value step, const ParameterState& old,
-                     Value gradient) {
-  const Value first = old.state[0] * s.beta1 + gradient * (1 - s.beta1);
-  const Value second = old.state[1] * s.beta2 + gradient * gradient * (1 - s.beta2);
-  const Value first_correction = BiasCorrection(s.bias_correction ? s.beta1 : 0, step);
-  const Value root_correction = Sqrt(BiasCorrection(s.bias_correction ? s.beta2 : 0, step));
-  const auto decayed = [&](Value weight) {
-    if (s.weight_decay == 0) return weight;
-    return s.mode == AdamWMode::kTorch ? weight * (1 - rate * s.weight_decay)
-                                       : weight - weight * (rate * s.weight_decay);
-  };
-  // The two modes differ in whether eps is corrected too, and in when the decay applies.
-  const bool as_torch = s.mode == AdamWMode::kTorch;
-  const Value divisor = as_torch ? Sqrt(second) + root_correction * s.eps : Sqrt(second) + s.eps;
-  const Value change = first / divisor * (rate * root_correction / first_correction);
-  return {as_torch ? decayed(old.parameter) - change : decayed(old.parameter - change),
-          {first, second}};
-}
+UpdatedTensor UpdateTensor(const Optimizer& optimizer, Value rate, Value step, Value parameter,
+                           Value gradient) {
+  Arena& arena = *parameter.arena();
+  const size_t first_id = arena.node_count();
+  const Value wide = Widen(ShapedFor(optimizer, parameter));
+  TensorUpdate update{wide, gradient, Cast(rate, wide.dtype()), Cast(step, wide.dtype())};
+  UpdatedTensor updated;
+  for (const auto& [name, initial] : InitialState(optimizer, parameter)) {
+    if (AnyPoisoned({initial})) return {initial};
+    if (name.empty() || !initial || !IsNumeric(initial.dtype()) ||
+        initial.dtype() == DType::kBool || !StaticDims(initial.type().shape)) {
+      return {
+          arena.Fail(Text("its state ", Quote(name),
+                          " must have a name, and be a tensor of numbers with fixed sizes, but is ",
+                          Describe(initial), "."))};
+    }
+    const Value input = updated.state_inputs[name] = arena.NewInput(initial.type());
+    update.state[name] = ShapedFor(
+        optimizer, IsBuiltAsZeros(initial) ? input : Where(Equal(step, 1), initial, input));
+  }
 
-// As torch.optim.SGD, whose weight decay is a term of the gradient.
-ParameterState Sgd(const OptimizerSettings& s, Value rate, const ParameterState& old,
-                   Value gradient) {
-  if (s.weight_decay != 0) gradient = gradient + old.parameter * s.weight_decay;
-  if (old.state.empty()) return {old.parameter - gradient * rate, {}};
-  const Value velocity = old.state[0] * s.momentum + gradient;
-  return {old.parameter - velocity * rate, {velocity}};
+  const OptimizerState given = update.state;
+  Values before = {parameter};
+  Values after = {InPlaceOf(parameter, optimizer.rule.update(update), wide, "the parameter")};
+  for (const auto& [name, input] : updated.state_inputs) {
+    before.push_back(input);
+    after.push_back(
+        InPlaceOf(input, update.state[name], given.at(name), Text("the state ", Quote(name))));
+  }
+  for (const auto& [name, value] : update.state) {
+    if (!given.contains(name))
+      arena.Fail(
+          Text("its update uses the state ", Quote(name), ", which the initial state lacks."));
+  }
+  if (!IsSafeInPlace(before, after, first_id)) after = AfterAllReads(after, rate);
+  auto next = after.begin();
+  updated.parameter = *next++;
+  for (const auto& [name, input] : updated.state_inputs) updated.state[name] = *next++;
+  return updated;
 }
 
 }  // namespace
 
-std::vector<std::string> StateNames(const OptimizerSettings& settings) {
-  if (settings.type == OptimizerType::kAdamW) return {"exp_avg", "exp_avg_sq"};
-  if (settings.momentum != 0) return {"momentum"};
-  return {};
+OptimizerState InitialState(const Optimizer& optimizer, Value parameter) {
+  // The state of a 16-bit parameter is float32, in which squared gradients do not vanish.
+  return optimizer.rule.initial_state ? optimizer.rule.initial_state(Widen(parameter))
+                                      : OptimizerState();
 }
 
-Type StateType(Value parameter) {
-  return TensorType(AccumulatorType(parameter.dtype()), parameter.type().shape);
-}
-
-std::vector<ParameterState> Update(const OptimizerSettings& settings, Value learning_rate,
-                                   Value step, const std::vector<ParameterState>& current,
-                                   Values gradients) {
-  for (Value& gradient : gradients) gradient = Workable(gradient);
-  if (settings.clip_grad_norm) Clip(gradients, *settings.clip_grad_norm);
-  std::vector<ParameterState> next;
-  for (size_t i = 0; i < current.size(); ++i) {
-    ParameterState wide = {Workable(current[i].parameter), current[i].state};
-    for (Value& state : wide.state) state = Workable(state);
-    const DType dtype = wide.parameter.dtype();
-    const Value rate = Cast(learning_rate, dtype);
-    next.push_back(settings.type == OptimizerType::kAdamW
-                       ? AdamW(settings, rate, Cast(step, dtype), wide, gradients[i])
-                       : Sgd(settings, rate, wide, gradients[i]));
-    const Value like = current[i].parameter;
-    next.back().parameter = ReshapeLike(Cast(next.back().parameter, like.dtype()), like);
-    for (Value& state : next.back().state) state = ReshapeLike(state, like);
+std::vector<UpdatedTensor> Update(const Optimizer& optimizer, Value learning_rate, Value step,
+                                  const Values& parameters, Values gradients) {
+  const Arena::Origin origin(*step.arena(), "optimizer",
+                             [] { return std::string("the optimizer"); });
+  for (Value& gradient : gradients) gradient = Widen(ShapedFor(optimizer, gradient));
+  if (optimizer.clip_grad_norm) Clip(gradients, *optimizer.clip_grad_norm);
+  std::vector<UpdatedTensor> updated;
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    updated.push_back(UpdateTensor(optimizer, learning_rate, step, parameters[i], gradients[i]));
   }
-  return next;
+  return updated;
 }
 
 }  // namespace onnxgrad

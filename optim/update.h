@@ -1,31 +1,27 @@
-// The optimizers in standard operators.
+// One step of an optimizer for all parameters, in standard operators.
 
 #ifndef ONNXGRAD_OPTIM_UPDATE_H_
 #define ONNXGRAD_OPTIM_UPDATE_H_
 
-#include <string>
 #include <vector>
 
-#include "onnxgrad/builder.h"
-#include "optim/settings.h"
+#include "optim/kind.h"
 
 namespace onnxgrad {
 
-// The suffixes of the tensors that the optimizer keeps for each parameter.
-std::vector<std::string> StateNames(const OptimizerSettings& settings);
+// The state for `parameter` before the first step.
+OptimizerState InitialState(const Optimizer& optimizer, Value parameter);
 
-// The state of a 16-bit parameter is float32, in which squared gradients do not vanish.
-Type StateType(Value parameter);
-
-struct ParameterState {
+struct UpdatedTensor {
   Value parameter;
-  Values state;  // In the order of StateNames.
+  OptimizerState state_inputs;  // New inputs of the graph, which a driver starts at zero.
+  OptimizerState state;
 };
 
-// One step for all parameters. `learning_rate` is a float32 scalar and `step` an int64 one, from 1.
-std::vector<ParameterState> Update(const OptimizerSettings& settings, Value learning_rate,
-                                   Value step, const std::vector<ParameterState>& current,
-                                   Values gradients);
+// `learning_rate` is a float32 scalar, and `step` an int64 one that counts from 1. A runtime may
+// write each result over the value that it follows from.
+std::vector<UpdatedTensor> Update(const Optimizer& optimizer, Value learning_rate, Value step,
+                                  const Values& parameters, Values gradients);
 
 }  // namespace onnxgrad
 

@@ -2,7 +2,7 @@
 
 #include "blocks/indexing.h"
 #include "ir/rewrite.h"
-#include "passes/expand.h"
+#include "onnx_io/expand.h"
 
 namespace onnxgrad {
 namespace {
@@ -14,7 +14,7 @@ Values Run(Arena& arena, const Values& roots, size_t first_id, bool keeps_dropou
       const size_t first_new = arena.node_count();
       return Run(arena, ExpandNode(node), first_new, keeps_dropout);
     }
-    const Arena::Origin origin(arena, node.name, [&node] { return Describe(node); });
+    const Arena::Origin origin(node);
     if (node.Is("Dropout")) {
       Node idle = node;
       idle.inputs = {n.x(), n.x(1), Value()};

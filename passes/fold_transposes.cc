@@ -2,19 +2,18 @@
 
 #include "blocks/indexing.h"
 #include "ir/rewrite.h"
-#include "passes/spellings.h"
 
 namespace onnxgrad {
 namespace {
 
 // The matrix of which `value` is the transpose, if any.
 Value Untransposed(Value value) {
-  const Node* node = ProducerIf(Plain(value), "Transpose");
+  const Node* node = ProducerIf(SkipCopies(value), "Transpose");
   if (node == nullptr || !value.has_rank() || value.rank() != 2) return {};
   return View(*node).IntList("perm", {1, 0}) == Ints{1, 0} ? node->inputs[0] : Value();
 }
 
-Value OfGemm(const NodeView& n) {
+Value FoldIntoGemm(const NodeView& n) {
   Operands inputs(n.inputs().begin(), n.inputs().end());
   Attributes attributes = n.attributes();
   bool changed = false;
@@ -29,7 +28,7 @@ Value OfGemm(const NodeView& n) {
   return changed ? Op("Gemm", inputs, attributes) : Value();
 }
 
-Value OfMatMul(const NodeView& n) {
+Value FoldIntoMatMul(const NodeView& n) {
   const Value x = n.x();
   const Value weight = Untransposed(n.x(1));
   if (!weight || !IsFloat(x.dtype()) || !x.has_rank() || x.rank() < 2) return {};
@@ -37,8 +36,8 @@ Value OfMatMul(const NodeView& n) {
   return Reshape(product, {ShapeOf(x, 0, x.rank() - 1), SizeOf(weight, 0)});
 }
 
-Value OfTranspose(const NodeView& n) {
-  const Node* gemm = ProducerIf(Plain(Untransposed(n.y())), "Gemm");
+Value FoldIntoProducer(const NodeView& n) {
+  const Node* gemm = ProducerIf(SkipCopies(Untransposed(n.y())), "Gemm");
   if (gemm == nullptr || !gemm->generated || View(*gemm).x(2)) return {};
   return TransposedGemm(View(*gemm));
 }
@@ -53,13 +52,13 @@ Value TransposedGemm(const NodeView& product) {
 }
 
 Values FoldTransposes(Arena& arena, const Values& roots) {
-  const auto hook = [&arena](const Node& node, const Node&) -> std::optional<Values> {
-    const auto fold = node.Is("Gemm")        ? OfGemm
-                      : node.Is("MatMul")    ? OfMatMul
-                      : node.Is("Transpose") ? OfTranspose
+  const auto hook = [](const Node& node, const Node&) -> std::optional<Values> {
+    const auto fold = node.Is("Gemm")        ? FoldIntoGemm
+                      : node.Is("MatMul")    ? FoldIntoMatMul
+                      : node.Is("Transpose") ? FoldIntoProducer
                                              : nullptr;
     if (fold == nullptr) return std::nullopt;
-    const Arena::Origin origin(arena, node.name, [&node] { return Describe(node); });
+    const Arena::Origin origin(node);
     const Value folded = fold(View(node));
     return folded ? std::optional(Values{folded}) : std::nullopt;
   };

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "ir/dim.h"
-#include "ir/dtype.h"
+#include "base/dim.h"
+#include "base/dtype.h"
 #include "ir/proto.h"
 #include "ir/rewrite.h"
 

@@ -30,7 +30,7 @@ Values Named(const std::string& name, const ImportedModel& model,
 absl::StatusOr<Values> StopGradients(Arena& arena, const Values& roots, const ImportedModel& model,
                                      const std::vector<std::string>& names) {
   if (names.empty()) return roots;
-  absl::flat_hash_set<const ValueDef*> stopped;
+  ValueSet stopped;
   Rewriter rewriter(arena, [&](const Node& node, const Node& original) {
     Values outputs = node.outputs;
     for (size_t i = 0; i < outputs.size(); ++i) {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "ir/graph.h"
-#include "passes/import.h"
+#include "onnx_io/import.h"
 
 namespace onnxgrad {
 

@@ -6,9 +6,9 @@
 #include <functional>
 #include <numeric>
 
-#include "ir/dim.h"
-#include "ir/dtype.h"
-#include "ir/limits.h"
+#include "base/dim.h"
+#include "base/dtype.h"
+#include "base/limits.h"
 #include "shape/inference.h"
 #include "shape/rules.h"
 

@@ -1,7 +1,7 @@
 // Shapes of If, Loop and the operators on sequences.
 
-#include "ir/dim.h"
-#include "ir/dtype.h"
+#include "base/dim.h"
+#include "base/dtype.h"
 #include "shape/rules.h"
 
 namespace onnxgrad {

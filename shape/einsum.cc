@@ -6,7 +6,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "ir/text.h"
+#include "base/text.h"
 
 namespace onnxgrad {
 

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "ir/dim.h"
-#include "ir/dtype.h"
-#include "ir/limits.h"
+#include "base/dim.h"
+#include "base/dtype.h"
+#include "base/limits.h"
 #include "shape/rules.h"
 
 namespace onnxgrad {

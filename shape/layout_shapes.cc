@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "ir/dim.h"
-#include "ir/dtype.h"
+#include "base/dim.h"
+#include "base/dtype.h"
 #include "shape/rules.h"
 
 namespace onnxgrad {

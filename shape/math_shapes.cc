@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <map>
 
-#include "ir/dim.h"
-#include "ir/dtype.h"
+#include "base/dim.h"
+#include "base/dtype.h"
 #include "shape/einsum.h"
 #include "shape/rules.h"
 

@@ -1,7 +1,7 @@
 #include <exception>
 
 #include "absl/strings/str_join.h"
-#include "ir/dtype.h"
+#include "base/dtype.h"
 #include "ir/proto.h"
 #include "ir/schema.h"
 #include "onnx/defs/schema.h"

@@ -4,9 +4,9 @@
 #include <cmath>
 #include <numeric>
 
-#include "ir/dim.h"
-#include "ir/dtype.h"
-#include "ir/limits.h"
+#include "base/dim.h"
+#include "base/dtype.h"
+#include "base/limits.h"
 #include "shape/rules.h"
 #include "shape/window.h"
 

@@ -6,10 +6,10 @@
 #include "autograd/cotangents.h"
 #include "autograd/rules.h"
 #include "autograd/sweep.h"
+#include "base/dim.h"
+#include "base/dtype.h"
 #include "blocks/indexing.h"
 #include "blocks/nodes.h"
-#include "ir/dim.h"
-#include "ir/dtype.h"
 #include "ir/rewrite.h"
 
 namespace onnxgrad {
@@ -18,7 +18,7 @@ namespace {
 // What the node's subgraphs read from outside and needs a gradient.
 Values ActiveCaptures(const Backward& n) {
   Values captures;
-  absl::flat_hash_set<const ValueDef*> seen;
+  ValueSet seen;
   for (const Graph* graph : Subgraphs(n.node())) {
     for (const Value value : graph->captures) {
       if (n.sweep().IsActive(value) && seen.insert(value.def()).second) captures.push_back(value);

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "autograd/rules.h"
+#include "base/limits.h"
 #include "blocks/indexing.h"
-#include "ir/limits.h"
 
 namespace onnxgrad {
 namespace {

@@ -4,10 +4,10 @@
 
 #include "autograd/rules.h"
 #include "autograd/rules/products.h"
+#include "base/dim.h"
+#include "base/dtype.h"
 #include "blocks/expansions/packed_matrix.h"
 #include "blocks/indexing.h"
-#include "ir/dim.h"
-#include "ir/dtype.h"
 
 namespace onnxgrad {
 namespace {

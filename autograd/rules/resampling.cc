@@ -2,9 +2,9 @@
 // on an identity matrix. The gradient then agrees with the runtime in every mode.
 
 #include "autograd/rules.h"
+#include "base/dim.h"
 #include "blocks/indexing.h"
 #include "blocks/normalize.h"
-#include "ir/dim.h"
 
 namespace onnxgrad {
 namespace {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/strings/ascii.h"
-#include "ir/text.h"
+#include "base/text.h"
 
 namespace onnxgrad {
 namespace {

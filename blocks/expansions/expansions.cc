@@ -5,10 +5,10 @@ namespace onnxgrad {
 const Expansions& AllExpansions() {
   static const Expansions& all = *[] {
     auto* table = new Expansions;
-    for (const auto add :
-         {AddBasicExpansions, AddNormExpansions, AddLossExpansions, AddQuantizedExpansions,
-          AddScanExpansions, AddRecurrentExpansions, AddSamplingExpansions, AddRegionExpansions,
-          AddFusedExpansions, AddFusedAttentionExpansions, AddKernelExpansions}) {
+    for (const auto add : {AddBasicExpansions, AddNormExpansions, AddLossExpansions,
+                           AddQuantizedExpansions, AddScanExpansions, AddRecurrentExpansions,
+                           AddSamplingExpansions, AddRegionExpansions, AddFusedExpansions,
+                           AddFusedAttentionExpansions, AddKernelExpansions, AddBarrierExpansion}) {
       add(*table);
     }
     return table;

@@ -38,6 +38,7 @@ void AddRegionExpansions(Expansions& table);
 void AddFusedExpansions(Expansions& table);
 void AddFusedAttentionExpansions(Expansions& table);
 void AddKernelExpansions(Expansions& table);
+void AddBarrierExpansion(Expansions& table);
 
 }  // namespace onnxgrad
 

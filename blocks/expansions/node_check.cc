@@ -3,10 +3,10 @@
 #include <algorithm>
 
 #include "absl/strings/str_join.h"
-#include "ir/dim.h"
-#include "ir/dtype.h"
+#include "base/dim.h"
+#include "base/dtype.h"
+#include "base/text.h"
 #include "ir/graph.h"
-#include "ir/text.h"
 
 namespace onnxgrad {
 

@@ -1,8 +1,8 @@
 #include "blocks/expansions/packed_matrix.h"
 
+#include "base/dim.h"
+#include "base/text.h"
 #include "blocks/expansions/node_check.h"
-#include "ir/dim.h"
-#include "ir/text.h"
 
 namespace onnxgrad {
 namespace {

@@ -7,13 +7,13 @@
 #include <string>
 #include <vector>
 
+#include "base/text.h"
 #include "blocks/expansions/activation.h"
 #include "blocks/expansions/expansions.h"
 #include "blocks/expansions/node_check.h"
 #include "blocks/indexing.h"
 #include "blocks/nodes.h"
 #include "blocks/normalize.h"
-#include "ir/text.h"
 
 namespace onnxgrad {
 namespace {

@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <string>
 
+#include "base/dim.h"
+#include "base/text.h"
 #include "blocks/expansions/expansions.h"
 #include "blocks/expansions/node_check.h"
 #include "blocks/expansions/taps.h"
 #include "blocks/indexing.h"
 #include "blocks/normalize.h"
-#include "ir/dim.h"
-#include "ir/text.h"
 
 namespace onnxgrad {
 namespace {

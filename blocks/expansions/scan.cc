@@ -1,9 +1,9 @@
 // Scan and SequenceMap as a Loop.
 
+#include "base/dim.h"
 #include "blocks/expansions/expansions.h"
 #include "blocks/indexing.h"
 #include "blocks/nodes.h"
-#include "ir/dim.h"
 #include "ir/rewrite.h"
 
 namespace onnxgrad {

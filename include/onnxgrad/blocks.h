@@ -20,7 +20,9 @@
 #include "absl/status/statusor.h"
 #include "onnxgrad/artifacts.h"
 #include "onnxgrad/builder.h"
+#include "onnxgrad/roles.h"
 
+#pragma GCC visibility push(default)
 namespace onnxgrad {
 
 // The forward model, as Options::custom_loss sees it. That function returns one float number. The
@@ -68,6 +70,9 @@ Value CausalLmLoss(Value scores, Value labels, const CrossEntropyOptions& option
 // The class axis that Options::loss takes for scores of this declared shape, unless it is told.
 int64_t DefaultClassAxis(const Shape& scores);
 
+// Whether that choice deserves a warning. `inferred` is the shape that the scores turn out to have.
+bool IsClassAxisInDoubt(const Shape& declared, const Shape& inferred);
+
 // The target has the shape of the prediction.
 Value MseLoss(Value prediction, Value target, Reduction reduction = Reduction::kMean);
 Value L1Loss(Value prediction, Value target, Reduction reduction = Reduction::kMean);
@@ -82,6 +87,9 @@ Value BceWithLogitsLoss(Value logits, Value target, Reduction reduction = Reduct
 
 // The parts of an optimizer model for ONNX Runtime's training API. They work in place on sequences
 // of float32 tensors, and the two optimizers return the flag that says whether the step was taken.
+
+// The inputs that the runtime feeds to such a model, in order. AdamW has two moments, and SGD one.
+std::vector<PortInfo> OrtOptimizerInputs(size_t moments);
 
 struct AdamWOptions {
   std::pair<double, double> betas = {0.9, 0.999};
@@ -102,5 +110,6 @@ absl::StatusOr<std::string> BuildModel(const std::vector<std::pair<std::string, 
                                        const std::function<Value(const Values&)>& body, int opset);
 
 }  // namespace onnxgrad
+#pragma GCC visibility pop
 
 #endif  // ONNXGRAD_BLOCKS_H_

@@ -20,14 +20,19 @@
 
 #include "onnxgrad/types.h"
 
+// Internal types. They are declared before the pragma, so that the library does not export them.
 namespace onnxgrad {
-
 class Arena;
-class Builder;
 struct Graph;
 struct Node;
 struct Tensor;
 struct ValueDef;
+}  // namespace onnxgrad
+
+#pragma GCC visibility push(default)
+namespace onnxgrad {
+
+class Builder;
 
 // A cheap handle of a value in the graph, valid while its artifacts are being generated. An empty
 // handle stands for an omitted optional input or for no gradient.
@@ -232,5 +237,6 @@ Value ReshapeLike(Value x, Value like);
 Value SumLike(Value x, Value like);
 
 }  // namespace onnxgrad
+#pragma GCC visibility pop
 
 #endif  // ONNXGRAD_BUILDER_H_

@@ -19,6 +19,7 @@
 #include "onnxgrad/artifacts.h"
 #include "onnxgrad/types.h"
 
+#pragma GCC visibility push(default)
 namespace onnxgrad {
 
 enum class CheckpointFormat : uint8_t { kOrt, kSafetensors };
@@ -35,7 +36,10 @@ struct CheckpointParameter {
   std::string name;
   TensorData data;  // Of a nominal checkpoint: the element type alone.
   bool trainable = true;
-  std::vector<TensorData> optimizer_state;  // AdamW's two moments, or SGD's momentum.
+  std::vector<TensorData> optimizer_state;
+  // A name for each of those. Without names, one tensor is SGD's momentum and two are AdamW's
+  // moments, which is all that format kOrt can hold.
+  std::vector<std::string> state_names;
 };
 
 struct OptimizerProgress {
@@ -71,5 +75,6 @@ absl::Status SaveCheckpoint(const CheckpointState& state, const std::filesystem:
                             const CheckpointOptions& options = {});
 
 }  // namespace onnxgrad
+#pragma GCC visibility pop
 
 #endif  // ONNXGRAD_CHECKPOINT_H_

@@ -13,6 +13,7 @@
 #include "absl/status/statusor.h"
 #include "onnxgrad/types.h"
 
+#pragma GCC visibility push(default)
 namespace onnxgrad {
 
 struct ConvertedModel {
@@ -33,5 +34,6 @@ absl::StatusOr<std::optional<ConvertedModel>> ConvertToStandard(
     const std::vector<std::pair<std::string, Type>>& trainable = {});
 
 }  // namespace onnxgrad
+#pragma GCC visibility pop
 
 #endif  // ONNXGRAD_CONVERT_H_

@@ -13,6 +13,7 @@
 #include "onnxgrad/artifacts.h"
 #include "onnxgrad/checkpoint.h"
 
+#pragma GCC visibility push(default)
 namespace onnxgrad {
 
 struct ExportOptions {
@@ -47,5 +48,6 @@ absl::StatusOr<ExportReport> ExportModel(const std::filesystem::path& artifacts,
                                          const ExportOptions& options = {});
 
 }  // namespace onnxgrad
+#pragma GCC visibility pop
 
 #endif  // ONNXGRAD_EXPORT_H_

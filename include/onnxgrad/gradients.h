@@ -16,8 +16,11 @@
 #include "onnxgrad/builder.h"
 
 namespace onnxgrad {
+class Sweep;  // Internal, and so not exported.
+}  // namespace onnxgrad
 
-class Sweep;
+#pragma GCC visibility push(default)
+namespace onnxgrad {
 
 // A forward node, with the gradients of the loss with respect to its outputs.
 class Backward : public NodeView {
@@ -83,5 +86,6 @@ std::vector<OperatorCoverage> ListOperators();
 std::string FormatOperators(const std::vector<OperatorCoverage>& operators);
 
 }  // namespace onnxgrad
+#pragma GCC visibility pop
 
 #endif  // ONNXGRAD_GRADIENTS_H_

@@ -10,6 +10,7 @@
 
 #include "absl/status/statusor.h"
 
+#pragma GCC visibility push(default)
 namespace onnxgrad {
 
 struct ShapeOptions {
@@ -28,5 +29,6 @@ struct ShapeOptions {
 absl::StatusOr<std::string> InferShapes(std::string model, const ShapeOptions& options = {});
 
 }  // namespace onnxgrad
+#pragma GCC visibility pop
 
 #endif  // ONNXGRAD_SHAPES_H_

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace onnxgrad {
 
 using Ints = std::vector<int64_t>;
@@ -86,5 +87,6 @@ struct Type {
 std::string ToString(const Type& type);
 
 }  // namespace onnxgrad
+#pragma GCC visibility pop
 
 #endif  // ONNXGRAD_TYPES_H_

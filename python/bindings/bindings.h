@@ -19,6 +19,7 @@ void BindTypes(py::module_& module);
 void BindBuilder(py::module_& module);
 void BindGeneration(py::module_& module);
 void BindCheckpoint(py::module_& module);
+void BindManifest(py::module_& module);
 void BindTrainedModels(py::module_& module);
 
 // Calls a rule written in Python, and throws what it raises. Needs the GIL.

@@ -35,9 +35,19 @@ Value ToWeights(py::handle weights, Value prediction) {
       prediction.dtype() == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32);
 }
 
-Value ToResult(py::handle result) {
+Value ToResult(py::handle result, const std::string& what = "a loss function must return") {
   if (py::isinstance<Scoped<Value>>(result)) return result.cast<Value>();
-  throw py::type_error("a loss function must return a Value, not " + std::string(py::repr(result)));
+  throw py::type_error(what + " a Value, not " + std::string(py::repr(result)));
+}
+
+OptimizerState ToState(py::handle state) {
+  if (!py::isinstance<py::dict>(state))
+    throw py::type_error("an optimizer's state must be a dict, not " +
+                         std::string(py::repr(state)));
+  OptimizerState converted;
+  for (const auto& [name, value] : state.cast<py::dict>())
+    converted[py::str(name)] = ToResult(value, "each entry of an optimizer's state must be");
+  return converted;
 }
 
 void BindForward(py::module_& module) {
@@ -111,7 +121,7 @@ void BindLosses(py::module_& module) {
       },
       "logits"_a, "target"_a, py::kw_only(), "reduction"_a = "mean", "weight"_a = py::none(),
       "pos_weight"_a = py::none());
-  module.def("DefaultClassAxis", &DefaultClassAxis);
+  module.def("DefaultClassAxis", &DefaultClassAxis).def("IsClassAxisInDoubt", &IsClassAxisInDoubt);
 }
 
 void BindOptimizers(py::module_& module) {
@@ -122,6 +132,7 @@ void BindOptimizers(py::module_& module) {
                           {betas, eps, weight_decay, bias_correction});
   });
   module.def("SgdOptimizer", &SgdOptimizer).def("ClipGradNorm", &ClipGradNorm);
+  module.def("OrtOptimizerInputs", &OrtOptimizerInputs);
   module.def("SequenceType", [](DType dtype) { return Type{.dtype = dtype, .is_sequence = true}; });
 }
 
@@ -157,6 +168,22 @@ void BindBlocks(py::module_& module) {
 Value CallLoss(py::handle loss, Forward& model) {
   const RuleCall call(model.builder());
   return ToResult(loss(Scoped(&model)));
+}
+
+OptimizerState CallInitialState(py::handle rule, Value parameter) {
+  const RuleCall call(parameter.builder());
+  return ToState(rule.attr("initial_state")(parameter));
+}
+
+Value CallUpdate(py::handle rule, TensorUpdate& tensor) {
+  const RuleCall call(tensor.parameter.builder());
+  const py::object given =
+      py::module_::import("onnxgrad")
+          .attr("TensorUpdate")(tensor.parameter, tensor.gradient, tensor.learning_rate,
+                                tensor.step, tensor.state);
+  const Value result = ToResult(rule.attr("update")(given), "an optimizer's update must return");
+  tensor.state = ToState(given.attr("state"));
+  return result;
 }
 
 }  // namespace onnxgrad::python

@@ -59,12 +59,15 @@ void BindCheckpoint(py::module_& module) {
       });
 
   py::class_<CheckpointParameter>(module, "CheckpointParameter")
-      .def(py::init<std::string, TensorData, bool, std::vector<TensorData>>(), py::arg("name"),
-           py::arg("data"), py::arg("trainable"), py::arg("optimizer_state") = py::list())
+      .def(py::init<std::string, TensorData, bool, std::vector<TensorData>,
+                    std::vector<std::string>>(),
+           py::arg("name"), py::arg("data"), py::arg("trainable"),
+           py::arg("optimizer_state") = py::list(), py::arg("state_names") = py::list())
       .def_readonly("name", &CheckpointParameter::name)
       .def_readonly("data", &CheckpointParameter::data)
       .def_readonly("trainable", &CheckpointParameter::trainable)
-      .def_readonly("optimizer_state", &CheckpointParameter::optimizer_state);
+      .def_readonly("optimizer_state", &CheckpointParameter::optimizer_state)
+      .def_readonly("state_names", &CheckpointParameter::state_names);
 
   py::class_<OptimizerProgress>(module, "OptimizerProgress")
       .def(py::init<int64_t, float>())

@@ -25,7 +25,8 @@ constexpr std::chrono::milliseconds kSignalInterval(50);
 // run in an orderly way, and is thrown again afterwards.
 class Generation {
  public:
-  // The Python objects must outlive this. `loss` and `optimizer` are functions or None.
+  // The Python objects must outlive this. `loss` is a function or None, and `optimizer`
+  // one of those or an UpdateRule.
   Generation(Options options, const Rules& rules, py::handle loss, py::handle optimizer)
       : options_(std::move(options)) {
     options_.on_progress = [this](const Progress&) { return CheckSignals(); };
@@ -43,7 +44,19 @@ class Generation {
         return model.builder().Fail("a Python function raised an error");
       };
     }
-    if (!optimizer.is_none()) {
+    if (py::hasattr(optimizer, "initial_state")) {
+      const auto initial_state = [this, optimizer](Value parameter) {
+        OptimizerState state;
+        if (InPython([&] { state = CallInitialState(optimizer, parameter); })) return state;
+        return OptimizerState{{"", parameter.builder().Fail("a Python function raised an error")}};
+      };
+      const auto update = [this, optimizer](TensorUpdate& tensor) {
+        Value result;
+        if (InPython([&] { result = CallUpdate(optimizer, tensor); })) return result;
+        return tensor.parameter.builder().Fail("a Python function raised an error");
+      };
+      options_.update_rule = {initial_state, update};
+    } else if (!optimizer.is_none()) {
       options_.custom_optimizer = [this,
                                    optimizer](const Report& report) -> absl::StatusOr<std::string> {
         std::string model;
@@ -92,61 +105,33 @@ class Generation {
   std::chrono::steady_clock::time_point next_check_;
 };
 
-// Exports the map from each spelling of a choice to the opaque value that Options takes.
-template <typename Enum>
-void BindChoices(py::module_& module, const char* type, const char* table,
-                 const std::map<std::string, Enum>& names) {
-  const py::class_<Enum> opaque(module, type);
-  module.attr(table) = py::cast(names, py::return_value_policy::copy);
-}
+template <typename Field>
+Field ContentOf(const Field& field);
+template <typename Field>
+Field ContentOf(const std::optional<Field>& field);
 
+// Options get their fields from ForEachOption, and Python the tables by which it converts
+// arguments.
 void BindOptions(py::module_& module) {
-  BindChoices(module, "Target", "TARGETS", TargetNames());
-  BindChoices(module, "Loss", "LOSSES", LossNames());
-  BindChoices(module, "Reduction", "REDUCTIONS", ReductionNames());
-  BindChoices(module, "Optimizer", "OPTIMIZERS", OptimizerNames());
-  BindChoices(module, "AdamWMode", "ADAMW_MODES", AdamWModeNames());
-
-  py::class_<Options>(module, "Options")
-      .def(py::init<>())
-      .def_readwrite("target", &Options::target)
-      .def_readwrite("loss", &Options::loss)
-      .def_readwrite("loss_model", &Options::loss_model)
-      .def_readwrite("loss_input_names", &Options::loss_inputs)
-      .def_readwrite("class_axis", &Options::class_axis)
-      .def_readwrite("ignore_index", &Options::ignore_index)
-      .def_readwrite("label_smoothing", &Options::label_smoothing)
-      .def_readwrite("reduction", &Options::reduction)
-      .def_readwrite("optimizer", &Options::optimizer)
-      .def_readwrite("adamw_mode", &Options::adamw_mode)
-      .def_readwrite("betas", &Options::betas)
-      .def_readwrite("eps", &Options::eps)
-      .def_readwrite("weight_decay", &Options::weight_decay)
-      .def_readwrite("momentum", &Options::momentum)
-      .def_readwrite("clip_grad_norm", &Options::clip_grad_norm)
-      .def_readwrite("bias_correction", &Options::bias_correction)
-      .def_readwrite("requires_grad", &Options::requires_grad)
-      .def_readwrite("frozen_params", &Options::frozen)
-      .def_readwrite("allow_unknown_frozen", &Options::allow_unknown_frozen)
-      .def_readwrite("allow_no_parameters", &Options::allow_no_parameters)
-      .def_readwrite("allow_input_buffers", &Options::allow_input_buffers)
-      .def_readwrite("return_models", &Options::return_models)
-      .def_readwrite("additional_output_names", &Options::additional_outputs)
-      .def_readwrite("custom_grads", &Options::custom_grads)
-      .def_readwrite("stop_gradient", &Options::stop_gradient)
-      .def_readwrite("dim", &Options::dims)
-      .def_readwrite("opset", &Options::opset)
-      .def_readwrite("lora", &Options::lora)
-      .def_readwrite("lora_rank", &Options::lora_rank)
-      .def_readwrite("lora_alpha", &Options::lora_alpha)
-      .def_readwrite("seed", &Options::seed)
-      .def_readwrite("recompute", &Options::recompute)
-      .def_readwrite("step_model", &Options::step_model)
-      .def_readwrite("no_fuse", &Options::no_fuse)
-      .def_readwrite("artifact_directory", &Options::output_directory)
-      .def_readwrite("prefix", &Options::prefix)
-      .def_readwrite("nominal_checkpoint", &Options::nominal_checkpoint)
-      .def_readwrite("dry_run", &Options::dry_run);
+  py::class_<Options> options(module, "Options");
+  options.def(py::init<>());
+  py::dict choices;
+  py::dict groups;
+  py::set lists;
+  ForEachOption([&](auto field, const OptionInfo& info) {
+    using Content = decltype(ContentOf(std::declval<Options>().*field));
+    if constexpr (std::is_enum_v<Content>) {
+      const py::class_<Content> opaque(module, (std::string("_") + info.keyword).c_str());
+      choices[info.keyword] = py::cast(Spellings(Content()), py::return_value_policy::copy);
+    } else if constexpr (requires(Content list) { list.emplace_back(); }) {
+      lists.add(info.keyword);
+    }
+    groups[info.keyword] = info.group;
+    options.def_readwrite(info.keyword, field);
+  });
+  module.attr("CHOICES") = choices;
+  module.attr("OPTION_GROUPS") = groups;
+  module.attr("LIST_OPTIONS") = lists;
 
   py::class_<ShapeOptions>(module, "ShapeOptions")
       .def(py::init<>())
@@ -154,13 +139,6 @@ void BindOptions(py::module_& module) {
       .def_readwrite("guess_output_rank", &ShapeOptions::guess_output_rank)
       .def_readwrite("int_max", &ShapeOptions::int_max)
       .def_readwrite("data_directory", &ShapeOptions::data_directory);
-}
-
-std::string TargetName(const Report& report) {
-  for (const auto& [name, target] : TargetNames()) {
-    if (target == report.target) return name;
-  }
-  return "";
 }
 
 void BindReport(py::module_& module) {
@@ -180,7 +158,7 @@ void BindReport(py::module_& module) {
       .def_readonly("size", &Report::File::size)
       .def_property_readonly("content",
                              [](const Report::File& file) { return py::bytes(file.content); });
-  report.def_property_readonly("target", &TargetName)
+  report.def_property_readonly("target", [](const Report& self) { return SpellingOf(self.target); })
       .def_readonly("opset", &Report::opset)
       .def_readonly("dry_run", &Report::dry_run)
       .def_readonly("inputs", &Report::inputs)
@@ -234,6 +212,10 @@ void BindGeneration(py::module_& module) {
   module.def("generate_from_file", &GenerateFromFile);
   module.def("generate_from_bytes", &GenerateFromBytes);
   module.def("infer_shapes", &InferShapesOfBytes);
+  module.def("write_file", [](const std::filesystem::path& path, std::string content) {
+    if (const absl::Status status = WriteFile(path, std::move(content)); !status.ok())
+      Raise(status);
+  });
   module.def("version", &Version);
 }
 

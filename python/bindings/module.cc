@@ -93,5 +93,6 @@ PYBIND11_MODULE(_core, module) {
   onnxgrad::python::BindBuilder(module);
   onnxgrad::python::BindGeneration(module);
   onnxgrad::python::BindCheckpoint(module);
+  onnxgrad::python::BindManifest(module);
   onnxgrad::python::BindTrainedModels(module);
 }

@@ -1,8 +1,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import ClassVar, TypeAlias, overload
+from typing import Any, ClassVar, TypeAlias, overload
 
 from numpy.typing import ArrayLike
+
+from onnxgrad.optimizers import UpdateRule
 
 _Operand: TypeAlias = Value | float | Sequence[int]
 _Attribute: TypeAlias = (
@@ -211,6 +213,8 @@ def BceWithLogitsLoss(
     pos_weight: Value | ArrayLike | None = None,
 ) -> Value: ...
 def DefaultClassAxis(scores: Sequence[Dim | int], /) -> int: ...
+def IsClassAxisInDoubt(declared: Sequence[Dim | int], inferred: Sequence[Dim | int], /) -> bool: ...
+def OrtOptimizerInputs(moments: int, /) -> list[PortInfo]: ...
 def AdamWOptimizer(
     learning_rate: Value,
     step: Value,
@@ -266,14 +270,13 @@ class Report:
 class Options: ...
 class ShapeOptions: ...
 
-TARGETS: dict[str, object]
-LOSSES: dict[str, object]
-REDUCTIONS: dict[str, object]
-OPTIMIZERS: dict[str, object]
-ADAMW_MODES: dict[str, object]
+# By the keywords of Options' fields: the values for each spelling, and the heading in --help.
+CHOICES: dict[str, dict[str, object]]
+OPTION_GROUPS: dict[str, str]
+LIST_OPTIONS: set[str]
 
 _Loss: TypeAlias = Callable[[Forward], Value] | None
-_Optimizer: TypeAlias = Callable[[Report], bytes] | None
+_Optimizer: TypeAlias = Callable[[Report], bytes] | UpdateRule | None
 
 def generate_from_file(
     model: Path, options: Options, rules: _Rules, loss: _Loss, optimizer: _Optimizer, /
@@ -288,6 +291,7 @@ def generate_from_bytes(
     /,
 ) -> Report: ...
 def infer_shapes(model: bytes, options: ShapeOptions, /) -> bytes: ...
+def write_file(path: Path, content: bytes, /) -> None: ...
 def version() -> str: ...
 
 # Checkpoints: see include/onnxgrad/checkpoint.h.
@@ -305,12 +309,18 @@ class TensorData:
 
 class CheckpointParameter:
     def __init__(
-        self, name: str, data: TensorData, trainable: bool, optimizer_state: list[TensorData] = ...
+        self,
+        name: str,
+        data: TensorData,
+        trainable: bool,
+        optimizer_state: list[TensorData] = ...,
+        state_names: list[str] = ...,
     ) -> None: ...
     name: str
     data: TensorData
     trainable: bool
     optimizer_state: list[TensorData]
+    state_names: list[str]
 
 class OptimizerProgress:
     def __init__(self, step: int, learning_rate: float, /) -> None: ...
@@ -346,3 +356,46 @@ def convert_to_standard(
 def export_model(
     artifacts: Path, output: Path, options: ExportOptions, state: CheckpointState | None, /
 ) -> ExportReport: ...
+
+# See include/onnxgrad/roles.h and manifest.h.
+class PortInfo:
+    name: str
+    type: Type
+    role: str
+    of: str
+    state: str
+
+class Signature:
+    inputs: list[PortInfo]
+    outputs: list[PortInfo]
+
+_Settings: TypeAlias = dict[str, Any]
+
+class Manifest:
+    class ModelInfo(Signature):
+        file: str
+        ir_version: int
+
+    generator: str
+    target: str
+    opset: int
+    loss: _Settings
+    optimizer: _Settings
+    lora: _Settings
+    stop_gradient: list[str]
+    checkpoint: str
+    trainable: list[Report.Entry]
+    frozen: list[Report.Entry]
+    statistics: list[Report.Entry]
+    constants: list[Report.Entry]
+    models: dict[str, ModelInfo]
+    forward_outputs: list[PortInfo]
+    files: list[Report.File]
+    referenced_files: list[Report.File]
+
+ROLES_KEY: str
+
+def read_manifest(path: Path, /) -> Manifest: ...
+def assign_roles(
+    recorded: str, stored: set[str], inputs: Sequence[str], outputs: Sequence[str], /
+) -> Signature: ...

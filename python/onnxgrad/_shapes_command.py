@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -10,8 +9,9 @@ from typing import TypeVar
 import onnx
 from google.protobuf.message import Message
 
+from onnxgrad import _core
 from onnxgrad._core import Type
-from onnxgrad.errors import FileAccessError, OptionError
+from onnxgrad.errors import OptionError
 from onnxgrad.shapes import infer_shapes
 
 M = TypeVar("M", bound=Message)
@@ -116,10 +116,4 @@ def _save(model: onnx.ModelProto, path: Path) -> None:
     """Replaces `path` in one step, so that a failed write leaves what was there."""
     if os.path.exists(path) and not path.is_file():
         raise OptionError(f"{str(path)!r} is no regular file; choose another -o")
-    try:
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".onnxgrad-") as folder:
-            partial = Path(folder, path.name)
-            partial.write_bytes(model.SerializeToString())
-            partial.replace(path)
-    except OSError as error:
-        raise FileAccessError(f"cannot write {str(path)!r}: {error.strerror}") from error
+    _core.write_file(path, model.SerializeToString())

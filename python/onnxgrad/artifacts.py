@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import onnx
 
@@ -14,10 +14,12 @@ from onnxgrad import _core, _ort_format, gradients
 from onnxgrad._arguments import StrPath, as_list, as_path, assign, choice, wrong_type
 from onnxgrad.errors import GenerationWarning, OptionError
 from onnxgrad.onnxblock import Block, _artifacts, _weights, model_accessor, optim
+from onnxgrad.optimizers import UpdateRule
 
 __all__ = ["LossType", "OptimType", "generate_artifacts"]
 
 LossFunction = Callable[[_core.Forward], _core.Value]
+_OwnOptimizer = Callable[[_core.Report], bytes] | UpdateRule | None
 
 
 class LossType(enum.Enum):
@@ -49,7 +51,7 @@ def generate_artifacts(
     requires_grad: Iterable[str] | None = None,
     frozen_params: Iterable[str] | None = None,
     loss: LossType | Block | LossFunction | StrPath | None = None,
-    optimizer: OptimType | Block | str | None = None,
+    optimizer: OptimType | Block | UpdateRule | str | None = None,
     artifact_directory: StrPath | None = None,
     prefix: str = "",
     ort_format: bool = False,
@@ -94,7 +96,8 @@ def generate_artifacts(
         loss: A LossType, a spelling such as "causal-lm", a Block, a function of an
             onnxgrad.Forward, or the path of an ONNX model. With None, the model's first output is
             the loss.
-        optimizer: An OptimType, "adamw", "sgd" or a Block. With None, there is no optimizer model.
+        optimizer: An OptimType, a spelling such as "adamw", an UpdateRule or a Block. With None,
+            there is no optimizer model.
         artifact_directory: Where to write; by default the working directory.
         prefix: Goes before each file name.
         ort_format: Also converts each model to .ort, with the installed onnxruntime.
@@ -110,58 +113,20 @@ def generate_artifacts(
     Raises:
         onnxgrad.Error: One of the subclasses in onnxgrad.errors.
     """
+    given = _as_fields(locals())
     if isinstance(loss, type):
         raise wrong_type("loss", "an instance, not a class", loss)
-    additional_output_names = as_list("additional_output_names", additional_output_names)
-    loss_input_names = as_list("loss_input_names", loss_input_names)
-    if isinstance(custom_grads, str | os.PathLike):
-        custom_grads = [custom_grads]
-    if dim is not None and not isinstance(dim, Mapping):
-        raise wrong_type("dim", 'a mapping such as {"batch": 8}', dim)
     directory = as_path(
         "artifact_directory", "." if artifact_directory is None else artifact_directory
     )
-
+    loss_input_names = given.pop("loss_input_names", None)
+    build_optimizer = _choose_optimizer(given, optimizer, target)
     options = _core.Options()
-    build_optimizer = _choose_optimizer(
-        options,
-        optimizer,
-        target,
-        betas=betas,
-        eps=eps,
-        weight_decay=weight_decay,
-        adamw_mode=choice("adamw_mode", adamw_mode, _core.ADAMW_MODES),
-        bias_correction=bias_correction,
-        momentum=momentum,
-        clip_grad_norm=clip_grad_norm,
-    )
+    assign(options, **given | {"artifact_directory": directory})
     assign(
         options,
-        requires_grad=as_list("requires_grad", requires_grad),
-        frozen_params=as_list("frozen_params", frozen_params),
         allow_unknown_frozen=True,
         allow_no_parameters=requires_grad is None and optimizer is None,
-        artifact_directory=directory,
-        prefix=prefix,
-        additional_output_names=additional_output_names,
-        nominal_checkpoint=nominal_checkpoint,
-        target=choice("target", target, _core.TARGETS),
-        class_axis=class_axis,
-        ignore_index=ignore_index,
-        label_smoothing=label_smoothing,
-        reduction=choice("reduction", reduction, _core.REDUCTIONS),
-        custom_grads=as_list("custom_grads", custom_grads),
-        stop_gradient=as_list("stop_gradient", stop_gradient),
-        dim=None if dim is None else dict(dim),
-        opset=opset,
-        lora=as_list("lora", lora),
-        lora_rank=lora_rank,
-        lora_alpha=lora_alpha,
-        seed=seed,
-        recompute=recompute,
-        step_model=step_model,
-        no_fuse=no_fuse,
-        dry_run=dry_run,
     )
     library = model_accessor.current_library()
     if custom_op_library is not None:
@@ -171,7 +136,8 @@ def generate_artifacts(
 
     if isinstance(loss, Block):
         accessor, results = _artifacts.add_loss(model, loss, loss_input_names)
-        assign(options, additional_output_names=[*results[1:], *(additional_output_names or ())])
+        others = given.get("additional_output_names", ())
+        assign(options, additional_output_names=[*results[1:], *others])
         report = _generate(
             accessor, options, lambda forward: forward.tensor(results[0]), build_optimizer
         )
@@ -199,11 +165,29 @@ def generate_artifacts(
     return report
 
 
+def _as_fields(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that were given and are fields of Options, in the form that those take."""
+    fields = {}
+    for name, value in arguments.items():
+        if value is None or name not in _core.OPTION_GROUPS or name in ("loss", "optimizer"):
+            continue
+        if name == "custom_grads" and isinstance(value, str | os.PathLike):
+            value = [value]
+        if name == "dim" and not isinstance(value, Mapping):
+            raise wrong_type("dim", 'a mapping such as {"batch": 8}', value)
+        if name in _core.CHOICES:
+            value = choice(name, value, _core.CHOICES[name])
+        elif name in _core.LIST_OPTIONS:
+            value = as_list(name, value)
+        fields[name] = dict(value) if isinstance(value, Mapping) else value
+    return fields
+
+
 def _generate(
     model: model_accessor.ModelAccessor | Path,
     options: _core.Options,
     loss: LossFunction | None,
-    optimizer: Callable[[_core.Report], bytes] | None,
+    optimizer: _OwnOptimizer,
 ) -> _core.Report:
     rules = gradients.registered_rules()
     if isinstance(model, Path):
@@ -213,16 +197,15 @@ def _generate(
 
 
 def _choose_optimizer(
-    options: _core.Options,
-    optimizer: OptimType | Block | str | None,
-    target: str,
-    **settings: object,
-) -> Callable[[_core.Report], bytes] | None:
-    """Sets the options, and returns what builds the model of an optimizer that is the user's."""
-    build = None
-    if isinstance(optimizer, Block):
+    fields: dict[str, Any], optimizer: OptimType | Block | UpdateRule | str | None, target: str
+) -> _OwnOptimizer:
+    """Sets the fields for it, and returns what the library calls if it is the user's own."""
+    build: _OwnOptimizer = None
+    if isinstance(optimizer, UpdateRule):
+        optimizer, build = None, optimizer
+    elif isinstance(optimizer, Block):
         block = optimizer
-        if given := [name for name, value in settings.items() if value is not None]:
+        if given := [name for name in fields if _core.OPTION_GROUPS[name] == "Optimizer"]:
             raise OptionError(
                 f"{given[0]} does not apply to an optimizer block. Set it in the block."
             )
@@ -232,28 +215,29 @@ def _choose_optimizer(
             )
         own = block._as_options() if isinstance(block, optim.AdamW | optim.SGD) else None
         if own is not None:
-            optimizer, settings = "adamw" if isinstance(block, optim.AdamW) else "sgd", own
+            optimizer = "adamw" if isinstance(block, optim.AdamW) else "sgd"
+            fields.update(own)
         elif target == "standard":
             raise OptionError(
                 "an optimizer block of your own builds a model for target 'ort'. For 'standard', "
-                "give optim.AdamW or optim.SGD, with at most ClipGradNorm."
+                "give an onnxgrad.UpdateRule, or optim.AdamW or SGD with at most ClipGradNorm."
             )
         else:
             optimizer, build = None, functools.partial(_artifacts.build_optimizer, block)
     if optimizer is None or isinstance(optimizer, OptimType):
         optimizer = _OPTIMIZER_SPELLINGS[optimizer]
-    assign(options, optimizer=choice("optimizer", optimizer, _core.OPTIMIZERS), **settings)
+    fields["optimizer"] = choice("optimizer", optimizer, _core.CHOICES["optimizer"])
     return build
 
 
 def _choose_loss(options: _core.Options, loss: LossType | StrPath | None) -> None:
     if loss is None or isinstance(loss, LossType):
         loss = _LOSS_SPELLINGS[loss]
-    if isinstance(loss, str) and loss in _core.LOSSES:
-        assign(options, loss=_core.LOSSES[loss])
+    if isinstance(loss, str) and loss in _core.CHOICES["loss"]:
+        assign(options, loss=_core.CHOICES["loss"][loss])
         return
     path = as_path("loss", loss, "a LossType, its spelling, a Block, a function or a path")
     if not os.path.exists(path):
-        spellings = ", ".join(map(repr, _core.LOSSES))
+        spellings = ", ".join(map(repr, _core.CHOICES["loss"]))
         raise OptionError(f"the loss {str(path)!r} is neither a file nor one of {spellings}")
     assign(options, loss_model=path)

@@ -1,4 +1,4 @@
-#include "ir/dim.h"
+#include "base/dim.h"
 
 #include <gtest/gtest.h>
 

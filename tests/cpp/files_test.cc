@@ -10,9 +10,9 @@
 #include <stdexcept>
 #include <thread>
 
-#include "artifacts/checkpoint.h"
-#include "artifacts/output_folder.h"
-#include "ir/text.h"
+#include "base/output_folder.h"
+#include "base/text.h"
+#include "checkpoint/checkpoint.h"
 #include "ort_checkpoint_generated.h"
 #include "tests/cpp/testing.h"
 

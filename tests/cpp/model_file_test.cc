@@ -1,8 +1,8 @@
-#include "ir/model_file.h"
+#include "onnx_io/model_file.h"
 
 #include <sys/stat.h>
 
-#include "ir/text.h"
+#include "base/text.h"
 #include "tests/cpp/testing.h"
 
 namespace onnxgrad {

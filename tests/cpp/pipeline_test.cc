@@ -4,8 +4,8 @@
 
 #include <map>
 
-#include "ir/limits.h"
-#include "ir/text.h"
+#include "base/limits.h"
+#include "base/text.h"
 #include "onnx/defs/parser.h"
 #include "onnxgrad/artifacts.h"
 #include "onnxgrad/shapes.h"

@@ -11,7 +11,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/match.h"
-#include "ir/bytes.h"
+#include "base/bytes.h"
 #include "tests/cpp/scratch_folder.h"
 
 namespace onnxgrad {

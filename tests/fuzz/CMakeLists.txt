@@ -1,13 +1,6 @@
-# The loader and the checkpoint readers link only what they need, which builds in a minute.
-set(reader_sources
-    ir/bytes.cc ir/dim.cc ir/dtype.cc ir/lazy_parse.cc ir/model_file.cc ir/status.cc ir/tensor.cc
-    ir/text.cc artifacts/checkpoint.cc artifacts/ort_checkpoint.cc artifacts/safetensors.cc)
-list(TRANSFORM reader_sources PREPEND "${PROJECT_SOURCE_DIR}/")
-add_library(fuzzed_readers STATIC ${reader_sources} checkpoint_targets.cc model_loader_target.cc)
-target_include_directories(fuzzed_readers PUBLIC
-  $<TARGET_PROPERTY:onnxgrad_objects,INCLUDE_DIRECTORIES>)
-get_target_property(dependencies onnxgrad_objects LINK_LIBRARIES)
-target_link_libraries(fuzzed_readers PUBLIC ${dependencies})
+add_library(fuzzed_readers STATIC checkpoint_targets.cc model_loader_target.cc)
+target_include_directories(fuzzed_readers PUBLIC "${PROJECT_SOURCE_DIR}")
+target_link_libraries(fuzzed_readers PUBLIC onnxgrad_checkpoint onnxgrad_onnx_io)
 
 # Without instrumentation, which would only slow it down.
 add_library(model_mutator OBJECT model_mutator.cc)
@@ -25,5 +18,5 @@ endfunction()
 onnxgrad_add_fuzzer(model_loader FuzzModelLoader fuzzed_readers model_mutator)
 onnxgrad_add_fuzzer(ort_checkpoint FuzzOrtCheckpoint fuzzed_readers)
 onnxgrad_add_fuzzer(safetensors FuzzSafetensors fuzzed_readers)
-onnxgrad_add_fuzzer(pipeline FuzzPipeline onnxgrad_objects model_mutator)
+onnxgrad_add_fuzzer(pipeline FuzzPipeline fuzzed_readers onnxgrad_artifacts model_mutator)
 target_sources(fuzz_pipeline PRIVATE pipeline_target.cc)

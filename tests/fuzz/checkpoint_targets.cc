@@ -3,8 +3,8 @@
 #include <map>
 #include <tuple>
 
-#include "artifacts/checkpoint.h"
-#include "ir/status.h"
+#include "base/status.h"
+#include "checkpoint/checkpoint.h"
 #include "tests/fuzz/targets.h"
 
 namespace onnxgrad {
@@ -14,9 +14,10 @@ using Content = std::map<std::string, std::tuple<DType, Ints, std::string, bool>
 
 absl::StatusOr<Content> ContentOf(const Checkpoint& checkpoint) {
   Content content;
-  for (const auto& [name, tensor, trainable, optimizer_state] : checkpoint.tensors) {
-    ASSIGN_OR_RETURN(const std::string data, tensor->data.Read());
-    content[name] = {tensor->dtype, tensor->dims, data, trainable};
+  for (const StoredTensor& stored : checkpoint.tensors) {
+    const Tensor& tensor = *stored.tensor;
+    ASSIGN_OR_RETURN(const std::string data, tensor.data.Read());
+    content[stored.name] = {tensor.dtype, tensor.dims, data, stored.trainable};
   }
   return content;
 }

@@ -1,6 +1,6 @@
 #include <array>
 
-#include "ir/status.h"
+#include "base/status.h"
 #include "onnx/onnx_pb.h"
 #include "onnxgrad/artifacts.h"
 #include "onnxgrad/shapes.h"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 from numpy.typing import NDArray
-from onnxruntime import OrtValue
+from onnxruntime import NodeArg, OrtValue
 
 from onnxgrad import _core
 from onnxgrad.errors import OptionError
@@ -42,6 +42,12 @@ def numpy_type(element_type: _core.DType | int) -> np.dtype[Any]:
 
 def element_type(dtype: np.dtype[Any]) -> int:
     return int(onnx.helper.np_dtype_to_tensor_dtype(dtype))
+
+
+def declared_type(value: NodeArg) -> np.dtype[Any]:
+    """For a session's input or output, whose type reads "tensor(float)"."""
+    name = value.type.removeprefix("tensor(").removesuffix(")")
+    return numpy_type(onnx.TensorProto.DataType.Value(name.upper()))
 
 
 def to_tensor_data(array: Array) -> _core.TensorData:

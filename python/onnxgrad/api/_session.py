@@ -80,6 +80,16 @@ def open_session(
         ) from error
 
 
+def signature_of(session: InferenceSession, stored: set[str]) -> _core.Signature:
+    """The roles of the session's inputs and outputs. `stored` names the checkpoint's tensors."""
+    return _core.assign_roles(
+        session.get_modelmeta().custom_metadata_map.get(_core.ROLES_KEY, ""),
+        stored,
+        [value.name for value in session.get_inputs()],
+        [value.name for value in session.get_outputs()],
+    )
+
+
 def _config_entry(options: SessionOptions, key: str) -> str | None:
     with contextlib.suppress(RuntimeError):
         return str(options.get_session_config_entry(key))

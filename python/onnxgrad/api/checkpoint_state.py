@@ -37,7 +37,8 @@ class Parameter:
         # Of a nominal checkpoint, only a Module knows the shape.
         self._data = None if nominal else Buffer.from_tensor_data(stored.data)
         self._grad: Buffer | None = None
-        self._optimizer_state = [Buffer.from_tensor_data(data) for data in stored.optimizer_state]
+        buffers = map(Buffer.from_tensor_data, stored.optimizer_state)
+        self._optimizer_state = dict(zip(stored.state_names, buffers))
 
     @property
     def name(self) -> str:
@@ -88,7 +89,8 @@ class Parameter:
     def _move_to(self, device: Device) -> None:
         if self._data is not None:
             self._data = Buffer.holding(self._data.view(), device)
-        self._optimizer_state = [Buffer.holding(b.view(), device) for b in self._optimizer_state]
+        for name, buffer in self._optimizer_state.items():
+            self._optimizer_state[name] = Buffer.holding(buffer.view(), device)
 
 
 class Parameters:
@@ -261,11 +263,12 @@ def _stored_parameter(
         nothing = _core.TensorData(element_type(parameter._dtype), [], b"")
         return _core.CheckpointParameter(name, nothing, trainable)
     data = parameter._loaded().view()
-    state = []
+    state, names = [], []
     if stored.optimizer is not None and trainable:
-        state = [buffer.view() for buffer in parameter._optimizer_state]
+        state = [buffer.view() for buffer in parameter._optimizer_state.values()]
+        names = list(parameter._optimizer_state)
         if not state and stored.format == _core.CheckpointFormat.ort:
             state = [np.zeros(data.shape, data.dtype)]  # onnxruntime-training's SGD wants one.
     return _core.CheckpointParameter(
-        name, to_tensor_data(data), trainable, [to_tensor_data(array) for array in state]
+        name, to_tensor_data(data), trainable, [to_tensor_data(array) for array in state], names
     )

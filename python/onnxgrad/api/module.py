@@ -19,9 +19,12 @@ from onnxgrad.api._session import (
     default_options,
     open_session,
     providers_for,
+    signature_of,
 )
 from onnxgrad.api.checkpoint_state import CheckpointState, Parameter
 from onnxgrad.errors import ModelError, OptionError
+
+_STORED_ROLES = ("parameter", "statistic", "frozen")
 
 
 class Module:
@@ -59,17 +62,17 @@ class Module:
         path = as_path("train_model_uri", train_model_uri)
         self._session = open_session(path, self._options, providers)
         self._parameters = self._find_parameters(self._session)
-        outputs = {value.name for value in self._session.get_outputs()}
-        self._trainable = [p for p in self._parameters if f"{p.name}_grad" in outputs]
-        self._check_trainable(outputs)
+        self._gradient_names = self._outputs_with_role("gradient")
+        self._trainable = [p for p in self._parameters if p.name in self._gradient_names]
+        self._check_trainable()
         state._settle_on(self._device)
         self._weights = self._allocate_weights()
         self._gradients = self._allocate_gradients()
         # A statistic gets a second buffer, as the step may still read the first while writing it.
+        self._statistic_names = self._outputs_with_role("next_statistic")
         self._next_statistics = {
-            f"{name}_next": Buffer(weight.shape, weight.dtype, self._device)
-            for name, weight in self._weights.items()
-            if f"{name}_next" in outputs
+            output: Buffer(self._weights[name].shape, self._weights[name].dtype, self._device)
+            for name, output in self._statistic_names.items()
         }
         self._first_step = self._bind_train_step(self._gradients)
         self._overwrites_gradients = True
@@ -164,8 +167,8 @@ class Module:
             step, accumulator = self._accumulation
             outputs = step.run(inputs)
             accumulator.add()
-        for name, updated in self._next_statistics.items():
-            self._weights[name.removesuffix("_next")].write(updated.view())
+        for name, output in self._statistic_names.items():
+            self._weights[name].write(self._next_statistics[output].view())
         return outputs
 
     @functools.cached_property
@@ -175,7 +178,8 @@ class Module:
         return self._bind_train_step(accumulator.addends), accumulator
 
     def _bind_train_step(self, gradients: dict[str, Buffer]) -> BoundModel:
-        return BoundModel(self._session, self._weights, gradients | self._next_statistics)
+        writes = {self._gradient_names[name]: buffer for name, buffer in gradients.items()}
+        return BoundModel(self._session, self._weights, writes | self._next_statistics)
 
     def _current(self) -> BoundModel:
         if self.training:
@@ -203,12 +207,21 @@ class Module:
             )
         return next(iter(examples), np.dtype(np.float32))
 
+    def _signature(self, session: InferenceSession) -> _core.Signature:
+        return signature_of(session, set(self._state.parameters._by_name))
+
+    def _outputs_with_role(self, role: str) -> dict[str, str]:
+        """The training model's outputs, by the tensors that they belong to."""
+        return {p.of: p.name for p in self._signature(self._session).outputs if p.role == role}
+
     def _find_parameters(self, session: InferenceSession) -> list[Parameter]:
         """The inputs that the checkpoint supplies, in order."""
         parameters = []
-        for value in session.get_inputs():
-            if value.name not in self._state.parameters:
+        for value, port in zip(session.get_inputs(), self._signature(session).inputs):
+            if port.role not in _STORED_ROLES:
                 continue
+            if value.name not in self._state.parameters:
+                raise _misfit(f"it lacks {value.name!r}")
             parameter = self._state.parameters._by_name[value.name]
             shape = value.shape if parameter._data is None else list(parameter._data.shape)
             element = onnx.TensorProto.DataType.Name(element_type(parameter._dtype)).lower()
@@ -219,12 +232,13 @@ class Module:
             parameters.append(parameter)
         return parameters
 
-    def _check_trainable(self, outputs: set[str]) -> None:
+    def _check_trainable(self) -> None:
         used = {parameter.name for parameter in self._parameters}
         for name, parameter in self._state.parameters:
             if parameter.requires_grad and name not in used:
                 raise _misfit(f"the training model has no parameter {name!r}")
-        if not any(name.endswith("_grad") for name in outputs):
+        outputs = self._signature(self._session).outputs
+        if not any(port.role in ("gradient", "input_gradient") for port in outputs):
             raise ModelError("train_model_uri computes no gradient. Give the training model.")
 
     def _allocate_weights(self) -> dict[str, Buffer]:
@@ -243,7 +257,7 @@ class Module:
             if parameter._grad is None:
                 weight = self._weights[parameter.name]
                 parameter._grad = Buffer(weight.shape, weight.dtype, self._device)
-        return {f"{p.name}_grad": _allocated(p._grad) for p in self._trainable}
+        return {p.name: _allocated(p._grad) for p in self._trainable}
 
 
 def _fits(shape: Sequence[Any], declared: Sequence[Any]) -> bool:

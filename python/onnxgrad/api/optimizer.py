@@ -4,17 +4,17 @@ import math
 import numbers
 
 import numpy as np
-from onnxruntime import InferenceSession
+from onnxruntime import NodeArg
 
 from onnxgrad import _core
 from onnxgrad._arguments import StrPath, as_path, wrong_type
-from onnxgrad.api._buffer import Buffer, element_type
+from onnxgrad.api._buffer import Buffer, declared_type, element_type
 from onnxgrad.api._session import BoundModel, open_session, providers_for
 from onnxgrad.api.checkpoint_state import OptimizerProgress, Parameter
 from onnxgrad.api.module import Module
 from onnxgrad.errors import ModelError, OptionError
 
-_STATE_SUFFIXES = ("_exp_avg", "_exp_avg_sq", "_momentum")
+_INPUT_ROLES = ("learning_rate", "step", "parameter", "gradient", "optimizer_state")
 
 
 class Optimizer:
@@ -34,16 +34,26 @@ class Optimizer:
         )
         self._rate = Buffer((), np.dtype(np.float32))
         self._step = Buffer((), np.dtype(np.int64))
-        reads = {"learning_rate": self._rate, "step": self._step} | weights | module._gradients
-        state_names = _find_state(session, set(reads), module._trainable)
-        updated = dict(weights)
+        signature = module._signature(session)
+        _check_fits(signature, set(weights))
+        # Each tensor, by its role and what it belongs to. The optimizer model is safe in place.
+        buffers = {("learning_rate", "", ""): self._rate, ("step", "", ""): self._step}
+        declared = {value.name: value for value in session.get_inputs()}
+        states: dict[str, dict[str, NodeArg]] = {name: {} for name in weights}
+        for port in signature.inputs:
+            if port.role == "optimizer_state":
+                states[port.of][port.state] = declared[port.name]
         for parameter in module._trainable:
-            names = state_names[parameter.name]
-            updated.update(zip(names, self._state_of(parameter, len(names))))
-        # Each tensor is updated in place. That is safe because whatever reads its old value leads
-        # to the new one, and so runs before the elementwise node that writes that.
-        writes = {f"{name}_next": buffer for name, buffer in updated.items()}
-        self._model = BoundModel(session, reads | updated, writes)
+            name = parameter.name
+            buffers["parameter", name, ""] = weights[name]
+            buffers["gradient", name, ""] = module._gradients[name]
+            for state, buffer in self._state_of(parameter, states[name]).items():
+                buffers["optimizer_state", name, state] = buffer
+        reads, writes = (
+            {p.name: buffers[p.role.removeprefix("next_"), p.of, p.state] for p in ports}
+            for ports in (signature.inputs, signature.outputs)
+        )
+        self._model = BoundModel(session, reads, writes)
         module._state._progress = self._progress
 
     def step(self) -> None:
@@ -64,14 +74,14 @@ class Optimizer:
     def get_learning_rate(self) -> float:
         return self._progress.learning_rate
 
-    def _state_of(self, parameter: Parameter, count: int) -> list[Buffer]:
-        weight = self._module._weights[parameter.name]
+    def _state_of(self, parameter: Parameter, wanted: dict[str, NodeArg]) -> dict[str, Buffer]:
         if not parameter._optimizer_state and self._progress.step == 0:
-            dtype = np.dtype(np.float64 if weight.dtype == np.float64 else np.float32)
-            parameter._optimizer_state = [
-                Buffer(weight.shape, dtype, self._module._device) for _ in range(count)
-            ]
-        if count not in (0, len(parameter._optimizer_state)):
+            parameter._optimizer_state = {
+                name: Buffer(value.shape, declared_type(value), self._module._device)
+                for name, value in wanted.items()
+            }
+        found = {name: list(buffer.shape) for name, buffer in parameter._optimizer_state.items()}
+        if wanted and found != {name: value.shape for name, value in wanted.items()}:
             raise ModelError(
                 f"the checkpoint's state for {parameter.name!r} is that of another optimizer. To "
                 "change optimizers, save the checkpoint without optimizer state, and load that."
@@ -83,18 +93,12 @@ def _type_of(buffer: Buffer) -> _core.Type:
     return _core.Type(element_type(buffer.dtype), buffer.shape)
 
 
-def _find_state(
-    session: InferenceSession, known: set[str], trainable: list[Parameter]
-) -> dict[str, list[str]]:
-    """The names of each parameter's state. With `known`, they must be all of the inputs."""
-    inputs = {value.name for value in session.get_inputs()}
-    others = inputs - known
-    names = {
-        p.name: [p.name + s for s in _STATE_SUFFIXES if p.name + s in others] for p in trainable
-    }
-    if strays := sorted(inputs ^ known.union(*names.values())):
+def _check_fits(signature: _core.Signature, trainable: set[str]) -> None:
+    updated = {port.of for port in signature.outputs if port.role == "next_parameter"}
+    strays = sorted(updated ^ trainable)
+    strays += [port.name for port in signature.inputs if port.role not in _INPUT_ROLES]
+    if strays:
         raise ModelError(
             f"optimizer_uri is not the optimizer model for this Module: only one of the two has "
             f"{strays[0]!r}. Give the optimizer model that was generated with the training model."
         )
-    return names

@@ -67,6 +67,7 @@ class Graph:
         self._folder = folder
         self._fresh_names = 0
         self.label = label
+        self.metadata = {entry.key: entry.value for entry in model.metadata_props}
         graph = model.graph
         self.constants = {tensor.name: tensor for tensor in graph.initializer}
         self.inputs = {v.name: v for v in graph.input if v.name not in self.constants}

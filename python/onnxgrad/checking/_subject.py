@@ -1,6 +1,5 @@
 """Loads what is to be checked: a model, or an artifact set of either target."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +15,6 @@ from onnxgrad.checking._graph import Array, Arrays, Graph
 from onnxgrad.errors import FileAccessError, InvalidFileError, OptionError
 
 _MANIFEST = "manifest.json"
-_FORMAT_VERSION = 1
 
 
 @dataclass
@@ -54,37 +52,31 @@ def load_model(source: onnx.ModelProto | StrPath) -> Subject:
 def load_artifacts(path: Path) -> Subject:
     """`path` is the folder or the manifest."""
     path = _find_manifest(path)
-    try:
-        manifest = json.loads(_read(path))
-        if manifest["format_version"] > _FORMAT_VERSION:
-            raise InvalidFileError(f"{str(path)!r} is from a newer onnxgrad; upgrade this one")
-        return _from_manifest(manifest, path.parent)
-    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
-        raise InvalidFileError(
-            f"{str(path)!r} is no manifest of these artifacts ({error!r}); generate them again"
-        ) from error
+    manifest, folder = _core.read_manifest(path), path.parent
 
-
-def _from_manifest(manifest: Any, folder: Path) -> Subject:
     def read_model(kind: str) -> Graph:
-        path = folder / manifest["models"][kind]["file"]
-        if manifest["target"] == "standard" or not (
-            converted := _core.convert_to_standard(path, [])
-        ):
+        path = folder / manifest.models[kind].file
+        if manifest.target == "standard" or not (converted := _core.convert_to_standard(path, [])):
             return _read_graph(path)
         content, data_folder = converted
         return Graph(onnx.ModelProto.FromString(content), data_folder or folder, repr(str(path)))
 
-    graph, inputs = read_model("training"), manifest["models"]["training"]["inputs"]
-    checkpoint = folder / manifest["checkpoint"]
+    graph, listed = read_model("training"), manifest.models["training"]
+    checkpoint = folder / manifest.checkpoint
     state = {p.name: _as_array(p.data) for p in _core.load_checkpoint(checkpoint).parameters}
-    stored = [p["name"] for p in inputs if p["role"] in ("parameter", "frozen", "statistic")]
+    stored = [p.name for p in listed.inputs if p.role in ("parameter", "frozen", "statistic")]
     if missing := [name for name in stored if name not in state]:
         raise InvalidFileError(f"{str(checkpoint)!r} lacks {missing[0]!r}; is it of another set?")
-    variables = [entry["name"] for entry in manifest["parameters"]["trainable"]]
-    outputs = manifest["models"]["training"]["outputs"]
-    variables += [port["of"] for port in outputs if port["role"] == "input_gradient"]
-    needed = [manifest["loss"]["output"], *(f"{name}_grad" for name in variables)]
+    variables = [entry.name for entry in manifest.trainable]
+    variables += [port.of for port in listed.outputs if port.role == "input_gradient"]
+    found = _core.assign_roles(
+        graph.metadata.get(_core.ROLES_KEY, ""),
+        set(stored),
+        list(graph.inputs),
+        list(graph.outputs),
+    )
+    gradients = {p.of: p.name for p in found.outputs if p.role in ("gradient", "input_gradient")}
+    needed = [manifest.loss.get("output"), *(gradients.get(n, f"{n}_grad") for n in variables)]
     if missing := [name for name in needed if name not in graph.outputs]:
         raise InvalidFileError(
             f"{graph.label} lacks the output {missing[0]!r}; is it of another set?"
@@ -92,15 +84,11 @@ def _from_manifest(manifest: Any, folder: Path) -> Subject:
     return Subject(
         graph=graph,
         state=state,
-        roles={port["name"]: port["role"] for port in inputs},
-        gradients={name: f"{name}_grad" for name in variables},
-        original_names={
-            entry["name"]: entry["original_name"]
-            for entry in manifest["parameters"]["trainable"]
-            if "original_name" in entry
-        },
-        loss=manifest["loss"],
-        stop_gradient=manifest.get("stop_gradient", []),
+        roles={port.name: port.role for port in listed.inputs},
+        gradients={name: gradients[name] for name in variables},
+        original_names={e.name: e.original_name for e in manifest.trainable if e.original_name},
+        loss=manifest.loss,
+        stop_gradient=manifest.stop_gradient,
         load_eval=lambda: read_model("eval"),
     )
 

@@ -142,8 +142,7 @@ class CrossEntropyLoss(_Loss):
         if len(_dims(declared)) == len(sizes):
             sizes = _graph.sizes(declared)
         axis = _core.DefaultClassAxis(sizes)
-        is_open = _graph.sizes(scores)[axis].is_unknown()
-        if len(sizes) == 3 and (is_open or not any(size.is_unknown() for size in sizes[1:])):
+        if _core.IsClassAxisInDoubt(sizes, _graph.sizes(scores)):
             warnings.warn(
                 f"the classes of {scores.name!r} are taken to lie on axis {axis}. If they do not, "
                 f"give CrossEntropyLoss class_axis={3 - axis}.",

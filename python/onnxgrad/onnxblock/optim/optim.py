@@ -84,8 +84,8 @@ class _Optimizer(ForwardBlock):
         super().__init__()
         self._clip_grad = clip_grad
 
-    def _add_inputs(self, parameters: _Parameters, *moments: str) -> str:
-        """Adds what the runtime feeds, used or not. Returns the name of the clipped gradients."""
+    def _add_inputs(self, parameters: _Parameters, moments: int) -> list[str]:
+        """Adds what the runtime feeds, used or not. Returns the names, with clipped gradients."""
         if not isinstance(parameters, tuple | list) or len(parameters) != 2:
             raise wrong_type(
                 "parameters", "the two lists of TrainingBlock.parameters()", parameters
@@ -97,12 +97,17 @@ class _Optimizer(ForwardBlock):
                 f"ONNX Runtime's optimizers take only float32, which {parameters[0][0].name!r} is "
                 "not. Export the model in float32."
             )
-        inputs = self.base.graph.input
-        inputs.append(helper.make_tensor_value_info("learning_rate", element, [1]))
-        inputs.append(helper.make_tensor_value_info("step", onnx.TensorProto.INT64, [1]))
-        for name in ("params", "gradients", *moments):
-            inputs.append(helper.make_tensor_sequence_value_info(name, element, None))
-        return "gradients" if self._clip_grad is None else str(self._clip_grad("gradients"))
+        ports = _core.OrtOptimizerInputs(moments)
+        for port in ports:
+            declare = (
+                helper.make_tensor_sequence_value_info
+                if port.type.is_sequence
+                else helper.make_tensor_value_info
+            )
+            shape = port.type.shape and [dim.constant() for dim in port.type.shape]
+            self.base.graph.input.append(declare(port.name, int(port.type.dtype), shape))
+        clip = self._clip_grad
+        return [str(clip(p.name)) if clip and p.role == "gradient" else p.name for p in ports]
 
     def _as_options(self) -> dict[str, object] | None:
         """The keywords of generate_artifacts that say the same, unless a subclass changes it."""
@@ -128,9 +133,7 @@ class AdamW(_Optimizer):
         self._node = AdamWOptimizer(bias_correction, betas, eps, weight_decay)
 
     def build(self, parameters: _Parameters) -> str:
-        moments = "first_order_moments", "second_order_moments"
-        gradients = self._add_inputs(parameters, *moments)
-        return str(self._node("learning_rate", "step", "params", gradients, *moments))
+        return str(self._node(*self._add_inputs(parameters, moments=2)))
 
     def _as_options(self) -> dict[str, object] | None:
         options = super()._as_options()
@@ -142,5 +145,5 @@ class SGD(_Optimizer):
     """Call it with `TrainingBlock.parameters()` within `empty_base()`."""
 
     def build(self, parameters: _Parameters) -> str:
-        gradients = self._add_inputs(parameters, "first_order_moments")
-        return str(SGDOptimizer()("learning_rate", "params", gradients))
+        rate, _, weights, gradients, _ = self._add_inputs(parameters, moments=1)
+        return str(SGDOptimizer()(rate, weights, gradients))

@@ -1,0 +1,37 @@
+// What the passes of pipeline.cc hand on to each other. Each fills in its part.
+
+#ifndef ONNXGRAD_ARTIFACTS_GENERATION_H_
+#define ONNXGRAD_ARTIFACTS_GENERATION_H_
+
+#include <optional>
+#include <vector>
+
+#include "onnxgrad/manifest.h"
+#include "parameters/selection.h"
+#include "targets/layout.h"
+
+namespace onnxgrad {
+
+struct Generation {
+  const Options& options;
+  std::vector<ModelFile::Ptr> files;  // All that are read, the model first.
+  std::optional<Optimizer> optimizer;
+  GradientRegistry custom_rules;
+  std::optional<Rules> rules;  // The built-in ones and those.
+
+  Arena arena;
+  ImportedModel model;
+  ExportRecord record;
+  std::vector<Selection::Glob> adapters;
+  Model forward;  // The model with its loss.
+  Values roots;   // The outputs of `forward`, as the training model computes them.
+  TrainingGraphs graphs;
+  ArtifactModels models;
+
+  Manifest manifest;
+  Report report;
+};
+
+}  // namespace onnxgrad
+
+#endif  // ONNXGRAD_ARTIFACTS_GENERATION_H_

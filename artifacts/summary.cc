@@ -1,0 +1,85 @@
+#include "artifacts/summary.h"
+
+#include "optim/update.h"
+#include "parameters/adapters/choose.h"
+#include "passes/memory/footprint.h"
+
+namespace onnxgrad {
+namespace {
+
+std::vector<Report::Entry> Entries(const Values& values) {
+  std::vector<Report::Entry> entries;
+  for (const Value value : values) entries.push_back({value.def()->name, value.type()});
+  return entries;
+}
+
+std::vector<Report::Entry> Entries(const Ports& ports) {
+  std::vector<Report::Entry> entries;
+  for (const Port& port : ports) entries.push_back({port.name, port.type});
+  return entries;
+}
+
+// The weights, the gradients, the optimizer's state and the activations at their peak. Nothing
+// unless all dims are numbers.
+std::optional<uint64_t> EstimateStepMemory(const Model& training,
+                                           const std::optional<Optimizer>& optimizer) {
+  std::optional<uint64_t> total = PeakBytes(training.roots());
+  const auto add = [&total](Value value) {
+    const std::optional<uint64_t> size = ExactBytes(value);
+    total = total && size ? std::optional(*total + *size) : std::nullopt;
+  };
+  for (const Port& port : training.inputs) {
+    add(port.value);
+    if (!total || !optimizer || port.role != Role::kParameter) continue;
+    for (const auto& [name, state] : InitialState(*optimizer, port.value)) add(state);
+  }
+  for (const Value weight : Initializers(training)) add(weight);
+  return total;
+}
+
+void FillReport(Generation& g) {
+  const Parameters& parameters = g.graphs.parameters;
+  const Settings& loss = g.manifest.loss;
+  Report& report = g.report;
+  report.target = g.options.target;
+  report.dry_run = g.options.dry_run;
+  report.inputs = Entries(g.graphs.training.inputs);
+  report.outputs = Entries(g.graphs.training.outputs);
+  report.loss = std::get<std::string>(loss.at("type"));
+  if (loss.contains("class_axis")) report.class_axis = std::get<int64_t>(loss.at("class_axis"));
+  report.optimizer = std::get<std::string>(g.manifest.optimizer.at("type"));
+  report.trainable = Entries(parameters.trainable);
+  report.input_gradients = Entries(parameters.inputs);
+  report.frozen = Entries(parameters.frozen);
+  report.statistics = Entries(parameters.statistics);
+  for (const auto& [value, reason] : parameters.constants)
+    report.constants.push_back({value.def()->name, value.type(), reason});
+  report.step_memory = EstimateStepMemory(g.models.training, g.optimizer);
+  AddOriginalNames(g.model, g.record, report);
+}
+
+}  // namespace
+
+absl::Status Summarize(Generation& g) {
+  Manifest& manifest = g.manifest;
+  manifest.optimizer = g.optimizer
+                           ? g.optimizer->settings
+                           : Settings{{"type", g.options.custom_optimizer ? "custom" : "none"}};
+  FillReport(g);
+  manifest.generator = "onnxgrad " + Version();
+  manifest.target = g.report.target;
+  manifest.opset = g.report.opset;
+  if (!g.options.lora.empty()) {
+    const AdapterSettings lora = AdapterSettingsFrom(g.options);
+    manifest.lora = {{"rank", lora.rank}, {"alpha", lora.alpha}, {"seed", lora.seed}};
+  }
+  manifest.stop_gradient = g.options.stop_gradient;
+  manifest.trainable = g.report.trainable;
+  manifest.frozen = g.report.frozen;
+  manifest.statistics = g.report.statistics;
+  manifest.constants = g.report.constants;
+  manifest.forward_outputs = InfoOf(g.model.outputs);
+  return absl::OkStatus();
+}
+
+}  // namespace onnxgrad

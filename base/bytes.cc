@@ -1,0 +1,149 @@
+#include "base/bytes.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <system_error>
+#include <utility>
+
+#include "base/status.h"
+
+namespace onnxgrad {
+namespace {
+
+absl::StatusOr<FileDescriptor> OpenRegular(const std::filesystem::path& path, struct stat& info) {
+  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
+  FileDescriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  if (file.get() < 0 || fstat(file.get(), &info) != 0) {
+    return IoError("cannot read ", Quote(path), ": ", SystemError(), ". Check the path.");
+  }
+  if (!S_ISREG(info.st_mode)) {
+    return IoError(Quote(path), S_ISDIR(info.st_mode) ? " is a folder" : " is a pipe or a device",
+                   ". Give the path of a regular file.");
+  }
+  return file;
+}
+
+}  // namespace
+
+FileDescriptor::FileDescriptor(FileDescriptor&& other) noexcept
+    : number_(std::exchange(other.number_, -1)) {}
+
+FileDescriptor& FileDescriptor::operator=(FileDescriptor&& other) noexcept {
+  std::swap(number_, other.number_);
+  return *this;
+}
+
+FileDescriptor::~FileDescriptor() {
+  if (number_ >= 0) close(number_);
+}
+
+struct Bytes::Source {
+  std::string content;
+  std::filesystem::path path;
+  struct stat info = {};
+  BlockSource block;
+  uint64_t block_size = 0;
+};
+
+Bytes::Bytes(std::string content) : size_(content.size()) {
+  source_ = std::make_shared<const Source>(Source{.content = std::move(content)});
+}
+
+absl::StatusOr<Bytes> Bytes::OfFile(const std::filesystem::path& path) {
+  Source source{.path = path};
+  RETURN_IF_ERROR(OpenRegular(path, source.info).status());
+  Bytes bytes;
+  bytes.size_ = source.info.st_size;
+  bytes.source_ = std::make_shared<const Source>(std::move(source));
+  return bytes;
+}
+
+Bytes Bytes::Generated(uint64_t size, uint64_t block_size, BlockSource block) {
+  Bytes bytes;
+  bytes.size_ = size;
+  bytes.source_ =
+      std::make_shared<const Source>(Source{.block = std::move(block), .block_size = block_size});
+  return bytes;
+}
+
+Bytes Bytes::Sub(uint64_t offset, uint64_t size) const {
+  Bytes part = *this;
+  offset = std::min(offset, size_);
+  part.offset_ += offset;
+  part.size_ = std::min(size, size_ - offset);
+  return part;
+}
+
+const std::filesystem::path& Bytes::path() const {
+  static const std::filesystem::path kNone;
+  return source_ == nullptr ? kNone : source_->path;
+}
+
+absl::StatusOr<FileDescriptor> Bytes::Open() const {
+  struct stat now = {};
+  ASSIGN_OR_RETURN(FileDescriptor file, OpenRegular(path(), now));
+  const struct stat& then = source_->info;
+  if (now.st_ino != then.st_ino || now.st_size != then.st_size || now.st_mtime != then.st_mtime) {
+    return IoError(Quote(path()),
+                   " changed while it was being read. Run again once it is complete.");
+  }
+  return file;
+}
+
+absl::StatusOr<std::string> Bytes::Read() const {
+  if (size_ == 0) return std::string();
+  if (source_->block) {
+    std::string content;
+    content.reserve(size_);
+    for (uint64_t index = offset_ / source_->block_size, skipped = offset_ % source_->block_size;
+         content.size() < size_; ++index, skipped = 0) {
+      ASSIGN_OR_RETURN(const std::string block, source_->block(index));
+      if (block.size() <= skipped) return absl::InternalError("a generated tensor is too short");
+      content.append(block, skipped, size_ - content.size());
+    }
+    return content;
+  }
+  if (path().empty()) return source_->content.substr(offset_, size_);
+  ASSIGN_OR_RETURN(const FileDescriptor file, Open());
+  std::string content(size_, '\0');
+  for (uint64_t done = 0; done < size_;) {
+    const ssize_t count =
+        pread(file.get(), &content[done], size_ - done, static_cast<off_t>(offset_ + done));
+    if (count < 0 && errno == EINTR) continue;
+    if (count <= 0) {
+      return IoError("cannot read ", Quote(path()), ": ", count < 0 ? SystemError() : "it shrank");
+    }
+    done += count;
+  }
+  return content;
+}
+
+void Pieces::Append(Bytes bytes) {
+  size_ += bytes.size();
+  if (bytes.size() > 0) pieces_.push_back(std::move(bytes));
+}
+
+void Pieces::Append(const Pieces& other) {
+  for (const Bytes& bytes : other.pieces_) Append(bytes);
+}
+
+void Pieces::Align(uint64_t alignment) {
+  Append(std::string((alignment - size_ % alignment) % alignment, '\0'));
+}
+
+absl::StatusOr<std::string> Pieces::Read() const {
+  std::string content;
+  for (const Bytes& bytes : pieces_) {
+    ASSIGN_OR_RETURN(const std::string piece, bytes.Read());
+    content += piece;
+  }
+  return content;
+}
+
+std::string SystemError() { return std::generic_category().message(errno); }
+
+}  // namespace onnxgrad

@@ -1,0 +1,303 @@
+#include "base/output_folder.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <chrono>
+#include <cstdio>
+#include <set>
+#include <system_error>
+#include <thread>
+#include <utility>
+
+#include "absl/strings/match.h"
+#include "base/file_writer.h"
+#include "base/status.h"
+
+namespace onnxgrad {
+namespace {
+
+namespace fs = std::filesystem;
+
+using OnProgress = std::function<bool(const Progress&)>;
+
+// Within the staging folder.
+constexpr char kNew[] = "new";
+constexpr char kOld[] = "old";
+
+// The folder as the system will see it, also where the path has ".." after a part yet to be made.
+absl::StatusOr<fs::path> Resolve(const fs::path& folder) {
+  std::error_code error;
+  fs::path resolved = fs::absolute(folder.empty() ? "." : folder, error);
+  if (!error) resolved = fs::weakly_canonical(resolved, error);
+  if (error) return CannotWrite(folder, error.value());
+  return resolved.has_filename() ? resolved : resolved.parent_path();
+}
+
+// Sees through symbolic and hard links.
+bool SameFile(const fs::path& a, const fs::path& b) {
+  std::error_code absent;
+  return fs::equivalent(a, b, absent);
+}
+
+// Whether `file` is `folder`, lies in it, or is reached through it.
+bool IsUnder(const fs::path& file, const fs::path& folder) {
+  std::error_code absent;
+  for (fs::path path : {fs::absolute(file, absent), fs::canonical(file, absent)}) {
+    for (; path.has_relative_path(); path = path.parent_path()) {
+      if (SameFile(path, folder)) return true;
+    }
+  }
+  return false;
+}
+
+bool IsPlainName(const std::string& name) {
+  return !name.empty() && name != "." && name != ".." && name != kStagingFolder &&
+         !absl::StrContains(name, '/') && !absl::StrContains(name, '\0');
+}
+
+std::vector<fs::path> SourcesOf(const std::vector<OutputFile>& files) {
+  std::set<fs::path> sources;
+  for (const OutputFile& file : files) {
+    for (const Bytes& piece : file.content.pieces()) sources.insert(piece.path());
+  }
+  sources.erase(fs::path());
+  return {sources.begin(), sources.end()};
+}
+
+// One attempt to replace files in a folder. Unless it commits, its destructor undoes every step.
+class Transaction {
+ public:
+  Transaction(fs::path folder, fs::path shown, OnProgress on_progress)
+      : folder_(std::move(folder)),
+        shown_(std::move(shown)),
+        on_progress_(std::move(on_progress)) {}
+  Transaction(const Transaction&) = delete;
+  Transaction& operator=(const Transaction&) = delete;
+
+  ~Transaction() {
+    // The earlier manifest returns last, and only if all else did. If not, its files stay staged.
+    for (; !moves_.empty(); moves_.pop_back()) {
+      if (std::rename(moves_.back().to.c_str(), moves_.back().from.c_str()) != 0) return;
+    }
+    std::error_code ignored;
+    if (!staging_.empty()) fs::remove_all(staging_, ignored);
+    for (; !created_.empty(); created_.pop_back()) rmdir(created_.back().c_str());
+  }
+
+  absl::Status Lock() {
+    // The run that we waited for may have failed, and removed the folder that it had made.
+    while (!HoldsFolder()) {
+      RETURN_IF_ERROR(CreateFolder(folder_));
+      lock_ = FileDescriptor(open(folder_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+      if (lock_.get() < 0) return CannotWrite(shown_, errno);
+      // Any other error means a file system without locks, which is no reason to refuse it.
+      while (flock(lock_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+        if (absl::Status status = Tell({"waiting for another run in the folder"}); !status.ok()) {
+          created_.clear();  // That run is using them.
+          return status;
+        }
+        std::this_thread::sleep_for(std::chrono::milliseconds(50));
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Stage(const std::vector<OutputFile>& files, Sync sync) {
+    syncs_ = sync == Sync::kAlways || std::ranges::any_of(files, [this](const OutputFile& file) {
+               return access((folder_ / file.name).c_str(), F_OK) == 0;
+             });
+    Progress progress{"writing"};
+    for (const OutputFile& file : files) progress.total += file.content.size();
+    RETURN_IF_ERROR(CreateStaging());
+    RETURN_IF_ERROR(CheckSpace(progress.total));
+    RETURN_IF_ERROR(Tell(progress));
+    const auto on_written = [&](uint64_t count) {
+      progress.done += count;
+      return Tell(progress);
+    };
+    for (const auto& [name, content] : files) {
+      RETURN_IF_ERROR(
+          WriteNewFile(staging_ / kNew / name, shown_ / name, content, syncs_, on_written));
+    }
+    return Tell(progress);  // The last chance to cancel, after what may have been a long fsync.
+  }
+
+  absl::Status Commit(const std::vector<OutputFile>& files) {
+    const std::string& manifest = files.back().name;
+    if (files.size() == 1) {
+      RETURN_IF_ERROR(Publish(manifest));
+      moves_.clear();  // The earlier file is gone, so there is no way back.
+      created_.clear();
+      return SyncFolder();
+    }
+    RETURN_IF_ERROR(Retire(manifest));
+    RETURN_IF_ERROR(SyncFolder());
+    for (size_t i = 0; i + 1 < files.size(); ++i) {
+      RETURN_IF_ERROR(Retire(files[i].name));
+      RETURN_IF_ERROR(Publish(files[i].name));
+    }
+    RETURN_IF_ERROR(SyncFolder());
+    RETURN_IF_ERROR(Publish(manifest));
+    RETURN_IF_ERROR(SyncFolder());
+    moves_.clear();
+    created_.clear();
+    return absl::OkStatus();
+  }
+
+ private:
+  struct Move {
+    fs::path from;
+    fs::path to;
+  };
+
+  absl::Status Tell(const Progress& progress) const {
+    if (!on_progress_ || on_progress_(progress)) return absl::OkStatus();
+    return absl::CancelledError("cancelled; the output folder is as it was.");
+  }
+
+  bool HoldsFolder() const {
+    struct stat held = {};
+    struct stat named = {};
+    return lock_.get() >= 0 && fstat(lock_.get(), &held) == 0 &&
+           stat(folder_.c_str(), &named) == 0 && held.st_dev == named.st_dev &&
+           held.st_ino == named.st_ino;
+  }
+
+  absl::Status CreateFolder(const fs::path& folder) {
+    fs::path path;
+    for (const fs::path& part : folder) {
+      path /= part;
+      if (access(path.c_str(), F_OK) == 0) continue;
+      if (mkdir(path.c_str(), 0777) == 0) {
+        created_.push_back(path);
+      } else if (errno != EEXIST) {
+        return CannotWrite(shown_, errno);
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status CreateStaging() {
+    staging_ = folder_ / kStagingFolder;
+    std::error_code error;
+    fs::remove_all(staging_, error);  // As we hold the lock, a killed run left it.
+    if (!error) fs::create_directories(staging_ / kNew, error);
+    if (!error) fs::create_directories(staging_ / kOld, error);
+    return error ? CannotWrite(shown_, error.value()) : absl::OkStatus();
+  }
+
+  absl::Status CheckSpace(uint64_t needed) const {
+    std::error_code error;
+    const fs::space_info space = fs::space(folder_, error);
+    // Some network and virtual file systems report no capacity at all.
+    if (error || space.capacity == 0 || needed <= space.available) return absl::OkStatus();
+    return IoError("the files need ", ByteCount(needed), ", but the disk of ", Quote(shown_),
+                   " has ", ByteCount(space.available),
+                   " free. Free some space, or choose an output folder on another disk.");
+  }
+
+  absl::Status Retire(const std::string& name) {
+    std::error_code error;
+    const fs::file_status earlier = fs::symlink_status(folder_ / name, error);
+    if (earlier.type() == fs::file_type::not_found) return absl::OkStatus();
+    if (fs::is_directory(earlier)) return CannotWrite(shown_ / name, EISDIR);
+    return Rename({folder_ / name, staging_ / kOld / name});
+  }
+
+  absl::Status Publish(const std::string& name) {
+    return Rename({staging_ / kNew / name, folder_ / name});
+  }
+
+  absl::Status Rename(Move move) {
+    if (std::rename(move.from.c_str(), move.to.c_str()) != 0) {
+      const int error_number = errno;
+      return CannotWrite(shown_ / move.to.filename(), error_number);
+    }
+    moves_.push_back(std::move(move));
+    return absl::OkStatus();
+  }
+
+  // Keeps the order of the renames across a power cut. Not every file system can do so.
+  absl::Status SyncFolder() const {
+    if (!syncs_ || fsync(lock_.get()) == 0 || errno == EINVAL || errno == ENOTSUP)
+      return absl::OkStatus();
+    return CannotWrite(shown_, errno);
+  }
+
+  fs::path folder_;
+  fs::path shown_;  // The folder as the user spelt it.
+  OnProgress on_progress_;
+  FileDescriptor lock_;
+  bool syncs_ = true;
+  std::vector<fs::path> created_;
+  fs::path staging_;  // Empty until the lock makes it ours.
+  std::vector<Move> moves_;
+};
+
+}  // namespace
+
+absl::Status CheckOutputFolder(const fs::path& folder, const std::vector<OutputFile>& files,
+                               const std::vector<fs::path>& inputs) {
+  ASSIGN_OR_RETURN(const fs::path resolved, Resolve(folder));
+  std::error_code absent;
+  for (fs::path path = resolved; path.has_relative_path(); path = path.parent_path()) {
+    if (fs::exists(path, absent) && !fs::is_directory(path, absent)) {
+      return IoError("cannot write into ", Quote(folder), ": ", Quote(path),
+                     " is a file, not a folder. Choose another output folder.");
+    }
+  }
+
+  Faults faults;
+  for (const OutputFile& file : files) {
+    if (!IsPlainName(file.name)) {
+      return BadOption(Quote(file.name), " is no plain file name. Give folders as the output ",
+                       "folder, not in the prefix.");
+    }
+    const fs::path target = resolved / file.name;
+    const auto input =
+        std::ranges::find_if(inputs, [&](const fs::path& path) { return SameFile(path, target); });
+    if (input != inputs.end()) {
+      faults.Add(Refusal("writing ", Quote(folder / file.name), " would replace the input ",
+                         Quote(*input), ". Choose another output folder, or a --prefix."));
+    } else if (fs::is_directory(target, absent)) {
+      faults.Add(IoError("cannot write ", Quote(folder / file.name), ": it is a folder. Move it ",
+                         "away, or choose another output folder or a --prefix."));
+    }
+  }
+  for (const fs::path& input : inputs) {
+    if (IsUnder(input, resolved / kStagingFolder)) {
+      faults.Add(Refusal("the input ", Quote(input), " lies in ", Quote(folder / kStagingFolder),
+                         ", which holds temporary files and is emptied. Move it elsewhere."));
+    }
+  }
+  return faults.status();
+}
+
+absl::Status WriteOutputFolder(const fs::path& folder, const std::vector<OutputFile>& files,
+                               const OnProgress& on_progress, Sync sync) {
+  RETURN_IF_ERROR(CheckOutputFolder(folder, files, SourcesOf(files)));
+  if (files.empty()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(fs::path resolved, Resolve(folder));
+  Transaction transaction(std::move(resolved), folder, on_progress);
+  RETURN_IF_ERROR(transaction.Lock());
+  RETURN_IF_ERROR(transaction.Stage(files, sync));
+  return transaction.Commit(files);
+}
+
+fs::path SetAside(const fs::path& file) {
+  return file.parent_path() / kStagingFolder / kOld / file.filename();
+}
+
+absl::Status WriteFile(const fs::path& path, std::string content) {
+  if (!path.has_filename()) return BadOption(Quote(path), " is a folder. Give a file's path.");
+  OutputFile file{path.filename()};
+  file.content.Append(std::move(content));
+  return Guarded([&] { return WriteOutputFolder(path.parent_path(), {file}, nullptr); });
+}
+
+}  // namespace onnxgrad

@@ -1,0 +1,165 @@
+#include "base/text.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <map>
+#include <numeric>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+
+namespace onnxgrad {
+namespace {
+
+struct CodePoint {
+  uint32_t value = 0;
+  size_t length = 0;  // Zero if the bytes are no UTF-8.
+};
+
+CodePoint Decode(const std::string& text, size_t at) {
+  constexpr std::array<uint32_t, 5> kSmallest = {0, 0, 0x80, 0x800, 0x10000};
+  const auto lead = static_cast<uint8_t>(text[at]);
+  if (lead < 0x80) return {lead, 1};
+  const auto length = static_cast<size_t>(std::countl_one(lead));
+  if (length < 2 || length > 4 || at + length > text.size()) return {};
+  uint32_t value = lead & (0x7FU >> length);
+  for (size_t i = 1; i < length; ++i) {
+    const auto next = static_cast<uint8_t>(text[at + i]);
+    if ((next & 0xC0U) != 0x80) return {};
+    value = (value << 6U) | (next & 0x3FU);
+  }
+  const bool surrogate = value >= 0xD800 && value < 0xE000;
+  if (value < kSmallest[length] || value > 0x10FFFF || surrogate) return {};
+  return {value, length};
+}
+
+bool IsControl(uint32_t c) {
+  const bool reorders_text = (c >= 0x202A && c <= 0x202E) || (c >= 0x2066 && c <= 0x2069);
+  return c < 0x20 || (c >= 0x7F && c < 0xA0) || reorders_text;
+}
+
+size_t EditDistance(const std::string& a, const std::string& b) {
+  std::vector<size_t> row(b.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : a) {
+    size_t diagonal = row[0]++;
+    for (size_t j = 1; j <= b.size(); ++j) {
+      const bool equal = absl::ascii_tolower(letter) == absl::ascii_tolower(b[j - 1]);
+      const size_t substituted = diagonal + (equal ? 0 : 1);
+      diagonal = row[j];
+      row[j] = std::min({substituted, row[j] + 1, row[j - 1] + 1});
+    }
+  }
+  return row.back();
+}
+
+}  // namespace
+
+std::string ToString(const Shape& shape) {
+  const auto append = [](std::string* out, const Dim& dim) { *out += dim.ToString(); };
+  return Text("[", absl::StrJoin(shape, ", ", append), "]");
+}
+
+std::string ToString(const Ints& list) { return Text("[", absl::StrJoin(list, ", "), "]"); }
+
+bool IsUtf8(const std::string& text) {
+  for (size_t at = 0; at < text.size();) {
+    const size_t length = Decode(text, at).length;
+    if (length == 0) return false;
+    at += length;
+  }
+  return true;
+}
+
+std::string Printable(const std::string& text, bool keep_newlines) {
+  std::string printable;
+  for (size_t at = 0; at < text.size();) {
+    const CodePoint c = Decode(text, at);
+    if (c.length > 0 && (!IsControl(c.value) || (keep_newlines && c.value == '\n'))) {
+      printable.append(text, at, c.length);
+      at += c.length;
+    } else {
+      absl::StrAppendFormat(&printable, "\\x%02x", static_cast<uint8_t>(text[at++]));
+    }
+  }
+  return printable;
+}
+
+std::string Quote(const std::string& name) {
+  constexpr size_t kLongest = 400;
+  return Text("'", Printable(name.substr(0, kLongest)), name.size() > kLongest ? "...'" : "'");
+}
+
+std::string QuoteAll(const std::vector<std::string>& names, size_t most) {
+  std::string text;
+  for (size_t i = 0; i < std::min(names.size(), most); ++i) {
+    if (i > 0) text += i + 1 == names.size() ? " and " : ", ";
+    text += Quote(names[i]);
+  }
+  return names.size() > most ? Text(text, " and ", names.size() - most, " more") : text;
+}
+
+std::string DidYouMean(const std::string& name, const std::vector<std::string>& candidates) {
+  constexpr size_t kLongest = 300;
+  constexpr size_t kMostShown = 3;
+  if (name.size() > kLongest) return "";
+  const size_t tolerance = std::max<size_t>(2, name.size() / 3);
+  std::vector<std::pair<size_t, std::string>> near;
+  for (const std::string& candidate : candidates) {
+    // A wrapper module adds a prefix to every name, which is far in edits but near in intent.
+    if (absl::EndsWith(candidate, "." + name) || absl::EndsWith(name, "." + candidate)) {
+      near.emplace_back(1, candidate);
+    } else if (candidate.size() <= name.size() + tolerance) {
+      const size_t distance = EditDistance(name, candidate);
+      if (distance <= tolerance) near.emplace_back(distance, candidate);
+    }
+  }
+  std::ranges::sort(near);
+  near.erase(std::unique(near.begin(), near.end()), near.end());
+  std::vector<std::string> shown;
+  for (size_t i = 0; i < std::min(near.size(), kMostShown); ++i) {
+    shown.push_back(Quote(near[i].second));
+  }
+  return shown.empty() ? "" : Text(" Did you mean ", absl::StrJoin(shown, " or "), "?");
+}
+
+std::vector<NameGroup> GroupNames(const std::vector<std::string>& names) {
+  std::vector<NameGroup> groups;
+  std::map<std::string, size_t> index;
+  for (size_t i = 0; i < names.size(); ++i) {
+    std::string pattern;
+    for (const char c : names[i]) {
+      if (!absl::ascii_isdigit(c)) {
+        pattern += c;
+      } else if (!pattern.ends_with('*')) {
+        pattern += '*';
+      }
+    }
+    const auto [entry, added] = index.try_emplace(pattern, groups.size());
+    if (added) groups.push_back({pattern, {}});
+    groups[entry->second].members.push_back(i);
+  }
+  for (NameGroup& group : groups) {
+    if (group.members.size() == 1) group.pattern = names[group.members[0]];
+  }
+  return groups;
+}
+
+std::string Count(uint64_t count, const std::string& noun) {
+  std::string digits = Text(count);
+  for (auto at = std::ssize(digits) - 3; at > 0; at -= 3) digits.insert(at, 1, ',');
+  return Text(digits, " ", noun, count == 1 ? "" : "s");
+}
+
+std::string ByteCount(uint64_t bytes) {
+  constexpr std::array<const char*, 5> kUnits = {"B", "KiB", "MiB", "GiB", "TiB"};
+  auto amount = static_cast<double>(bytes);
+  size_t unit = 0;
+  for (; amount >= 1024 && unit + 1 < kUnits.size(); ++unit) amount /= 1024;
+  return absl::StrFormat("%.*f %s", unit == 0 ? 0 : 1, amount, kUnits[unit]);
+}
+
+}  // namespace onnxgrad

@@ -1,0 +1,124 @@
+#include "checkpoint/checkpoint_file.h"
+
+#include <utility>
+
+#include "base/output_folder.h"
+#include "base/status.h"
+
+namespace onnxgrad {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr char kDataSuffix[] = ".data";
+
+absl::StatusOr<CheckpointFile> ReadEitherFormat(const Bytes& main, const fs::path& data_path) {
+  if (IsSafetensors(main)) {
+    ASSIGN_OR_RETURN(Checkpoint content, ReadSafetensors(main));
+    return CheckpointFile{CheckpointFormat::kSafetensors, std::move(content)};
+  }
+  std::optional<Bytes> data;
+  if (std::error_code absent; fs::exists(data_path, absent)) {
+    ASSIGN_OR_RETURN(data, Bytes::OfFile(data_path));
+  }
+  ASSIGN_OR_RETURN(Checkpoint content, ReadOrtCheckpoint(main, data));
+  return CheckpointFile{CheckpointFormat::kOrt, std::move(content)};
+}
+
+absl::StatusOr<TensorData> IntoMemory(const Tensor& tensor, const CheckpointOptions& options) {
+  if (options.on_progress && !options.on_progress({"reading the checkpoint"})) {
+    return absl::CancelledError("interrupted");
+  }
+  ASSIGN_OR_RETURN(std::string bytes, tensor.data.Read());
+  const auto owner = std::make_shared<const std::string>(std::move(bytes));
+  return TensorData{tensor.dtype, tensor.dims, *owner, owner};
+}
+
+TensorPtr ViewOf(const TensorData& data) {
+  constexpr uint64_t kBlock = uint64_t{256} << 10U;
+  const auto block = [bytes = data.bytes](uint64_t index) {
+    return std::string(bytes.substr(index * kBlock, kBlock));
+  };
+  return std::make_shared<const Tensor>(
+      Tensor{data.dtype, data.dims, Bytes::Generated(data.bytes.size(), kBlock, block)});
+}
+
+absl::Status Load(const fs::path& path, const CheckpointOptions& options, CheckpointState& state) {
+  ASSIGN_OR_RETURN(const CheckpointFile file, OpenCheckpoint(path));
+  state = {.format = file.format,
+           .nominal = file.content.nominal,
+           .optimizer = file.content.optimizer,
+           .properties = file.content.properties};
+  for (const StoredTensor& stored : file.content.tensors) {
+    ASSIGN_OR_RETURN(TensorData data, IntoMemory(*stored.tensor, options));
+    CheckpointParameter parameter{
+        stored.name, std::move(data), stored.trainable, {}, StateNames(stored)};
+    for (const TensorPtr& tensor : stored.optimizer_state) {
+      ASSIGN_OR_RETURN(parameter.optimizer_state.emplace_back(), IntoMemory(*tensor, options));
+    }
+    state.parameters.push_back(std::move(parameter));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Save(const CheckpointState& state, const fs::path& path,
+                  const CheckpointOptions& options) {
+  if (!path.has_filename()) return BadOption(Quote(path), " is a folder. Give a file's path.");
+  const std::string name = path.filename();
+  std::vector<OutputFile> files;
+  if (state.format == CheckpointFormat::kSafetensors) {
+    ASSIGN_OR_RETURN(Pieces content, WriteSafetensors(ViewOf(state)));
+    files.push_back({name, std::move(content)});
+  } else {
+    const uint64_t limit = options.inline_limit.value_or(kOrtInlineLimit);
+    ASSIGN_OR_RETURN(OrtCheckpointFiles written, WriteOrtCheckpoint(ViewOf(state), limit));
+    if (written.data) files.push_back({name + kDataSuffix, *std::move(written.data)});
+    files.push_back({name, std::move(written.main)});
+  }
+  return WriteOutputFolder(path.parent_path(), files, options.on_progress);
+}
+
+}  // namespace
+
+absl::StatusOr<CheckpointFile> OpenCheckpoint(const fs::path& path) {
+  fs::path main_path = path;
+  fs::path data_path = path.string() + kDataSuffix;
+  // Two files cannot be replaced in one step. A writer that was killed between the steps has set
+  // the earlier main file aside, and perhaps its data file too.
+  if (std::error_code absent; !fs::exists(path, absent) && fs::exists(SetAside(path), absent)) {
+    main_path = SetAside(path);
+    if (fs::exists(SetAside(data_path), absent)) data_path = SetAside(data_path);
+  }
+  ASSIGN_OR_RETURN(const Bytes main, Bytes::OfFile(main_path));
+  absl::StatusOr<CheckpointFile> file = ReadEitherFormat(main, data_path);
+  if (file.ok()) return file;
+  return absl::Status(file.status().code(), Text(Quote(path), ": ", file.status().message()));
+}
+
+Checkpoint ViewOf(const CheckpointState& state) {
+  Checkpoint checkpoint{
+      .nominal = state.nominal, .optimizer = state.optimizer, .properties = state.properties};
+  for (const CheckpointParameter& parameter : state.parameters) {
+    StoredTensor& stored = checkpoint.tensors.emplace_back(StoredTensor{
+        parameter.name, ViewOf(parameter.data), parameter.trainable, {}, parameter.state_names});
+    if (!state.optimizer) continue;
+    for (const TensorData& data : parameter.optimizer_state) {
+      stored.optimizer_state.push_back(ViewOf(data));
+    }
+  }
+  return checkpoint;
+}
+
+absl::StatusOr<CheckpointState> LoadCheckpoint(const fs::path& path,
+                                               const CheckpointOptions& options) {
+  CheckpointState state;
+  RETURN_IF_ERROR(Guarded([&] { return Load(path, options, state); }));
+  return state;
+}
+
+absl::Status SaveCheckpoint(const CheckpointState& state, const fs::path& path,
+                            const CheckpointOptions& options) {
+  return Guarded([&] { return Save(state, path, options); });
+}
+
+}  // namespace onnxgrad

@@ -1,0 +1,23 @@
+// The names of the files of an artifact set, before its prefix.
+
+#ifndef ONNXGRAD_CHECKPOINT_FILE_NAMES_H_
+#define ONNXGRAD_CHECKPOINT_FILE_NAMES_H_
+
+namespace onnxgrad {
+
+inline constexpr char kModelSuffix[] = "_model.onnx";  // After "training", "eval" and so on.
+inline constexpr char kManifestFile[] = "manifest.json";
+inline constexpr char kWeightsFile[] = "frozen_weights.data";
+inline constexpr char kOrtCheckpointFile[] = "checkpoint";
+inline constexpr char kOrtCheckpointDataFile[] = "checkpoint.data";
+inline constexpr char kNominalCheckpointFile[] = "nominal_checkpoint";
+inline constexpr char kSafetensorsFile[] = "checkpoint.safetensors";
+
+inline constexpr const char* kAllArtifactFiles[] = {
+    "training_model.onnx", "eval_model.onnx",  "optimizer_model.onnx", "step_model.onnx",
+    kWeightsFile,          kOrtCheckpointFile, kOrtCheckpointDataFile, kNominalCheckpointFile,
+    kSafetensorsFile,      kManifestFile};
+
+}  // namespace onnxgrad
+
+#endif  // ONNXGRAD_CHECKPOINT_FILE_NAMES_H_

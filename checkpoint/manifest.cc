@@ -1,0 +1,217 @@
+#include "checkpoint/manifest.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "base/bytes.h"
+#include "base/dim.h"
+#include "base/dtype.h"
+#include "base/status.h"
+#include "checkpoint/roles.h"
+
+namespace onnxgrad {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr int kFormatVersion = 1;
+
+// Each Write has a Read, which throws if a field is missing or has the wrong type.
+
+Json WriteTensor(const std::string& name, const Type& type) {
+  Json shape;
+  if (type.shape) {
+    shape = Json::array();
+    for (const Dim& dim : *type.shape) {
+      shape.push_back(dim.constant()    ? Json(*dim.constant())
+                      : IsResolved(dim) ? Json(dim.ToString())
+                                        : Json());
+    }
+  }
+  Json json = {{"name", name}, {"dtype", ToString(type.dtype)}, {"shape", shape}};
+  if (type.is_sequence) json["sequence"] = true;
+  if (type.is_optional) json["optional"] = true;
+  return json;
+}
+
+void ReadTensor(const Json& json, std::string& name, Type& type) {
+  json.at("name").get_to(name);
+  type = {.dtype = DTypeNamed(json.at("dtype").get<std::string>()),
+          .is_sequence = json.value("sequence", false),
+          .is_optional = json.value("optional", false)};
+  if (json.at("shape").is_null()) return;
+  Shape& shape = type.shape.emplace();
+  for (const Json& dim : json.at("shape")) {
+    shape.push_back(dim.is_null()     ? Dim()
+                    : dim.is_string() ? Dim::Symbol(dim.get<std::string>())
+                                      : Dim(dim.get<int64_t>()));
+  }
+}
+
+Json Write(const PortInfo& port) {
+  Json json = WriteTensor(port.name, port.type);
+  json["role"] = ToString(port.role);
+  if (!port.of.empty()) json["of"] = port.of;
+  if (!port.state.empty()) json["state"] = port.state;
+  return json;
+}
+
+void Read(const Json& json, PortInfo& port) {
+  ReadTensor(json, port.name, port.type);
+  port.role = RoleNamed(json.at("role").get<std::string>());
+  port.of = json.value("of", "");
+  // Release 0.1 names the state only in the port's name: "<of>_<state>", and "_next" after it.
+  const size_t suffix = port.role == Role::kNextOptimizerState ? std::string("_next").size() : 0;
+  const bool is_state = (suffix > 0 || port.role == Role::kOptimizerState) && !port.of.empty() &&
+                        port.name.size() > port.of.size() + suffix;
+  port.state = json.value(
+      "state", is_state ? port.name.substr(port.of.size() + 1,
+                                           port.name.size() - port.of.size() - 1 - suffix)
+                        : "");
+}
+
+Json Write(const Report::Entry& entry) {
+  Json json = WriteTensor(entry.name, entry.type);
+  if (!entry.note.empty()) json["reason"] = entry.note;
+  if (entry.original_name.empty()) return json;
+  json["original_name"] = entry.original_name;
+  json["transposed"] = entry.transposed;
+  return json;
+}
+
+void Read(const Json& json, Report::Entry& entry) {
+  ReadTensor(json, entry.name, entry.type);
+  entry.note = json.value("reason", "");
+  entry.original_name = json.value("original_name", "");
+  entry.transposed = json.value("transposed", false);
+}
+
+Json Write(const Report::File& file) { return {{"name", file.name}, {"size", file.size}}; }
+
+void Read(const Json& json, Report::File& file) {
+  json.at("name").get_to(file.name);
+  json.at("size").get_to(file.size);
+}
+
+template <typename Item>
+Json Write(const std::vector<Item>& items) {
+  Json list = Json::array();
+  for (const Item& item : items) list.push_back(Write(item));
+  return list;
+}
+
+template <typename Item>
+void Read(const Json& list, std::vector<Item>& items) {
+  for (const Json& json : list) Read(json, items.emplace_back());
+}
+
+Json Write(const Settings& settings) {
+  const auto to_json = []<typename T>(const T& value) {
+    if constexpr (std::is_same_v<T, std::monostate>) {
+      return Json();
+    } else {
+      return Json(value);
+    }
+  };
+  Json json = Json::object();
+  for (const auto& [name, setting] : settings) json[name] = std::visit(to_json, setting);
+  return json;
+}
+
+void Read(const Json& json, Settings& settings) {
+  for (const auto& item : json.items()) {
+    const Json& value = item.value();
+    Setting& setting = settings[item.key()];
+    const auto holds_only = [&](bool (Json::*test)() const noexcept) {
+      return value.is_array() && std::all_of(value.begin(), value.end(), std::mem_fn(test));
+    };
+    if (value.is_boolean()) setting = value.get<bool>();
+    if (value.is_number_integer()) setting = value.get<int64_t>();
+    if (value.is_number_float()) setting = value.get<double>();
+    if (value.is_string()) setting = value.get<std::string>();
+    if (holds_only(&Json::is_number)) setting = value.get<std::vector<double>>();
+    if (holds_only(&Json::is_number_integer)) setting = value.get<Ints>();
+  }
+}
+
+const std::map<std::string, std::vector<Report::Entry> Manifest::*>& ParameterLists() {
+  static const auto& lists = *new std::map<std::string, std::vector<Report::Entry> Manifest::*>{
+      {"trainable", &Manifest::trainable},
+      {"frozen", &Manifest::frozen},
+      {"statistics", &Manifest::statistics},
+      {"constants", &Manifest::constants}};
+  return lists;
+}
+
+void Read(const Json& json, Manifest& manifest) {
+  json.at("generator").get_to(manifest.generator);
+  manifest.target = TargetNames().at(json.at("target").get<std::string>());
+  json.at("opset").get_to(manifest.opset);
+  Read(json.at("loss"), manifest.loss);
+  Read(json.at("optimizer"), manifest.optimizer);
+  if (json.contains("lora")) Read(json["lora"], manifest.lora);
+  if (json.contains("stop_gradient")) json["stop_gradient"].get_to(manifest.stop_gradient);
+  json.at("checkpoint").get_to(manifest.checkpoint);
+  Read(json.at("forward_outputs"), manifest.forward_outputs);
+  for (const auto& [key, list] : ParameterLists())
+    Read(json.at("parameters").at(key), manifest.*list);
+  for (const char* kind : {"training", "eval"}) json.at("models").at(kind);
+  for (const auto& item : json.at("models").items()) {
+    Manifest::ModelInfo& model = manifest.models[item.key()];
+    item.value().at("file").get_to(model.file);
+    item.value().at("ir_version").get_to(model.ir_version);
+    Read(item.value().at("inputs"), model.inputs);
+    Read(item.value().at("outputs"), model.outputs);
+  }
+  Read(json.at("files"), manifest.files);
+  Read(json.at("referenced_files"), manifest.referenced_files);
+}
+
+}  // namespace
+
+std::string FormatManifest(const Manifest& manifest) {
+  Json json = {{"format_version", kFormatVersion},
+               {"generator", manifest.generator},
+               {"target", SpellingOf(manifest.target)},
+               {"opset", manifest.opset},
+               {"loss", Write(manifest.loss)},
+               {"optimizer", Write(manifest.optimizer)},
+               {"checkpoint", manifest.checkpoint},
+               {"forward_outputs", Write(manifest.forward_outputs)}};
+  if (!manifest.lora.empty()) json["lora"] = Write(manifest.lora);
+  if (!manifest.stop_gradient.empty()) json["stop_gradient"] = manifest.stop_gradient;
+  for (const auto& [key, list] : ParameterLists()) json["parameters"][key] = Write(manifest.*list);
+  for (const auto& [kind, model] : manifest.models) {
+    json["models"][kind] = {{"file", model.file},
+                            {"ir_version", model.ir_version},
+                            {"inputs", Write(model.inputs)},
+                            {"outputs", Write(model.outputs)}};
+  }
+  json["files"] = Write(manifest.files);
+  json["referenced_files"] = Write(manifest.referenced_files);
+  return json.dump(1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";
+}
+
+absl::StatusOr<Manifest> ReadManifest(const std::filesystem::path& path) {
+  ASSIGN_OR_RETURN(const Bytes file, Bytes::OfFile(path));
+  ASSIGN_OR_RETURN(const std::string content, file.Read());
+  try {
+    const Json json = Json::parse(content);
+    if (json.at("format_version").get<int>() > kFormatVersion) {
+      return BadFile(Quote(path), " was written by a newer onnxgrad. Upgrade this one.");
+    }
+    Manifest manifest;
+    Read(json, manifest);
+    return manifest;
+  } catch (const std::exception& error) {
+    return BadFile(Quote(path), " is damaged, or is no manifest of onnxgrad (",
+                   Printable(error.what()), "). Generate the artifacts again.");
+  }
+}
+
+bool IsForeignManifest(const std::string& text) {
+  const Json json = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+  return json.is_object() && !json.empty() && !json.contains("format_version");
+}
+
+}  // namespace onnxgrad

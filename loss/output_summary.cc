@@ -1,0 +1,68 @@
+#include "loss/output_summary.h"
+
+#include <algorithm>
+#include <array>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+
+namespace onnxgrad {
+namespace {
+
+// By their names, or, as TorchScript numbers outputs that it is not given names for, by being an
+// even number of tensors of rank 4 and one shape after the first output.
+std::vector<bool> FindCache(const Ports& outputs) {
+  std::vector<bool> named;
+  std::vector<bool> shaped;
+  for (const Port& port : outputs) {
+    const std::string name = absl::AsciiStrToLower(port.name);
+    named.push_back(
+        std::ranges::any_of(std::array{"present", "past", "cache", "key", "value"},
+                            [&](const char* word) { return absl::StrContains(name, word); }));
+    const Value last = outputs.back().value;
+    shaped.push_back(!shaped.empty() && last.has_rank() && last.rank() == 4 &&
+                     port.value.has_rank() && port.value.rank() == 4 &&
+                     Same(port.value.dim(-1), last.dim(-1)));
+  }
+  const auto holds_pairs = [](const std::vector<bool>& marks, int64_t least) {
+    const int64_t count = std::count(marks.begin(), marks.end(), true);
+    return count >= least && count % 2 == 0;
+  };
+  if (holds_pairs(named, 2)) return named;
+  const bool predicts_tokens = outputs[0].value.has_rank() && outputs[0].value.rank() == 3;
+  return predicts_tokens && holds_pairs(shaped, 2) ? shaped : std::vector<bool>(outputs.size());
+}
+
+}  // namespace
+
+std::string ExplainOutputChoice(const Ports& outputs) {
+  constexpr size_t kMostGroups = 12;
+  std::vector<std::string> names;
+  for (const Port& port : outputs) names.push_back(port.name);
+  const std::vector<NameGroup> groups = GroupNames(names);
+  std::string text;
+  for (size_t i = 0; i < std::min(groups.size(), kMostGroups); ++i) {
+    const NameGroup& group = groups[i];
+    text += Text(
+        "\n  ", Printable(group.pattern), "  ", outputs[group.members[0]].type,
+        group.members.size() > 1 ? Text("  (", Count(group.members.size(), "output"), ")") : "");
+  }
+  if (groups.size() > kMostGroups)
+    text += Text("\n  and ", Count(groups.size() - kMostGroups, "more group"));
+
+  const std::vector<bool> is_cache = FindCache(outputs);
+  const int64_t cached = std::count(is_cache.begin(), is_cache.end(), true);
+  if (cached > 0)
+    text +=
+        Text("\n", cached, " of them look like a key/value cache, which training does not need.");
+  size_t best = 0;
+  const auto suits = [&](size_t i) {
+    return !is_cache[i] && IsFloat(outputs[i].type.dtype) &&
+           !(outputs[i].type.shape && outputs[i].type.shape->empty());
+  };
+  while (best < outputs.size() && !suits(best)) ++best;
+  return Text(text, "\nSay which one the loss reads, for example: --loss-input ",
+              Printable(names[best % names.size()]), " (loss_input_names in Python).");
+}
+
+}  // namespace onnxgrad

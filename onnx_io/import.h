@@ -1,0 +1,66 @@
+// Reads a model into the IR: sorts and checks its nodes, inlines its functions, lifts each node to
+// the newest opset, pins dims and infers shapes.
+
+#ifndef ONNXGRAD_ONNX_IO_IMPORT_H_
+#define ONNXGRAD_ONNX_IO_IMPORT_H_
+
+#include <functional>
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "ir/graph.h"
+#include "ir/model.h"
+#include "onnx_io/model_file.h"
+
+namespace onnxgrad {
+
+using Metadata = std::map<std::string, std::string>;
+
+struct ImportOptions {
+  std::map<std::string, int64_t> dims;
+
+  // Values for the first inputs, whose dims' names then stand for those values' dims.
+  Values bound_inputs;
+
+  // Whether calls of a function stay nodes, because it has a gradient rule of its own.
+  std::function<bool(const std::string& domain, const std::string& name)> keeps_call;
+
+  // Learns the value behind each name of each graph. A loop's body may be reported repeatedly.
+  std::function<void(const onnx::GraphProto&, const std::string& name, Value)> on_value;
+};
+
+struct Initializer {
+  Value value;
+  Metadata metadata;  // What the exporter noted about it.
+};
+
+struct ImportedModel {
+  Ports inputs;  // Without the bound ones.
+  Ports outputs;
+  std::vector<Type> declared_outputs;  // As in the file: not pinned, and not inferred.
+  std::vector<Initializer> initializers;
+  Values constants;                                // The outputs of Constant nodes.
+  absl::flat_hash_map<std::string, Value> values;  // Everything named in the main graph.
+  std::set<std::string> dim_names;                 // Those of the inputs.
+  Metadata metadata;
+  int opset = 0;
+
+  // Sorted.
+  std::vector<std::string> names() const;
+};
+
+absl::StatusOr<ImportedModel> ImportModel(Arena& arena, const ModelFile::Ptr& file,
+                                          const ImportOptions& options);
+
+// Adds the part of a function's body that the `wanted` outputs need; the others come back empty.
+// `file` holds the function and those that it calls.
+Values InlineFunction(Arena& arena, const ModelFile::Ptr& file, const onnx::FunctionProto& function,
+                      const Values& inputs, const Attributes& attributes,
+                      const std::vector<bool>& wanted);
+
+}  // namespace onnxgrad
+
+#endif  // ONNXGRAD_ONNX_IO_IMPORT_H_

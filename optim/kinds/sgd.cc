@@ -1,0 +1,48 @@
+// As torch.optim.SGD, whose weight decay is a term of the gradient.
+
+#include "base/dtype.h"
+#include "ir/graph.h"
+#include "optim/kind.h"
+
+namespace onnxgrad {
+namespace {
+
+absl::StatusOr<Optimizer> Make(const Options& options) {
+  const double momentum = options.momentum.value_or(0);
+  const double decay = options.weight_decay.value_or(0);
+  if (options.target == Target::kOrt && (momentum != 0 || decay != 0)) {
+    return Refusal("the SGD of ONNX Runtime's training API has no ",
+                   momentum != 0 ? "--momentum" : "--weight-decay", ". Use --target standard.");
+  }
+  const auto initial_state = [momentum](Value p) {
+    return momentum == 0 ? OptimizerState() : OptimizerState{{"momentum", ZerosLike(p)}};
+  };
+  const auto update = [momentum, decay](TensorUpdate& t) {
+    Value direction = decay == 0 ? t.gradient : t.gradient + t.parameter * decay;
+    if (momentum != 0) direction = t.state["momentum"] = t.state["momentum"] * momentum + direction;
+    return t.parameter - direction * t.learning_rate;
+  };
+  const auto ort_node = [](const Values& in) {
+    return SgdOptimizer(in[kOrtRate], in[kOrtParameters], in[kOrtGradients]);
+  };
+  return Optimizer{.rule = {initial_state, update},
+                   .settings = {{"momentum", momentum}, {"weight_decay", decay}},
+                   .is_elementwise = true,
+                   .ort_node = ort_node,
+                   .ort_moments = 1};
+}
+
+}  // namespace
+
+Value SgdOptimizer(Value learning_rate, Value parameters, Value gradients) {
+  // The web runtime refuses this flag unless it is a scalar.
+  return gradients.builder().CustomOp(kMicrosoftDomain, "SGDOptimizerV2",
+                                      {learning_rate, parameters, gradients}, {},
+                                      {TensorType(DType::kBool, Shape())})[0];
+}
+
+OptimizerKind SgdOptimizerKind() {
+  return {OptimizerType::kSgd, "sgd", {"momentum", "weight_decay"}, Make};
+}
+
+}  // namespace onnxgrad

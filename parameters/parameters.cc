@@ -1,0 +1,256 @@
+#include "parameters/parameters.h"
+
+#include <algorithm>
+
+#include "autograd/activity.h"
+#include "autograd/differentiate.h"
+#include "base/dtype.h"
+#include "checkpoint/checkpoint.h"
+#include "parameters/export_warnings.h"
+#include "parameters/selection.h"
+#include "passes/running_statistics.h"
+
+namespace onnxgrad {
+namespace {
+
+bool ChoosesByDefault(const Options& options) {
+  return !options.requires_grad && options.lora.empty();
+}
+
+class Chooser {
+ public:
+  Chooser(const Rules& rules, const ImportedModel& model, const ExportRecord& record,
+          const Model& forward, const Options& options, std::vector<std::string>& warnings)
+      : rules_(rules),
+        record_(record),
+        forward_(forward),
+        options_(options),
+        warnings_(warnings),
+        non_parameters_(FindNonParameters(model, record, rules, forward.roots())) {
+    for (const Initializer& weight : model.initializers) tensors_.push_back(weight.value);
+    initializers_ = SetOf(tensors_);
+    tensors_.insert(tensors_.end(), model.constants.begin(), model.constants.end());
+  }
+
+  // What is to train, if the loss depends on it.
+  absl::StatusOr<Values> Candidates(const ImportedModel& model,
+                                    const std::vector<Selection::Glob>& adapters,
+                                    const Values& roots) {
+    ASSIGN_OR_RETURN(const Values statistics, FindRunningStatistics(roots, warnings_));
+    statistics_ = SetOf(statistics);
+    Faults faults;
+    ASSIGN_OR_RETURN(selections_,
+                     Select(model, record_, non_parameters_, options_, faults, warnings_));
+    std::ranges::copy(adapters, std::back_inserter(selections_.trainable.globs));
+    named_ = SetOf(selections_.trainable.named);
+    const ValueSet named_frozen = SetOf(selections_.frozen.named);
+    for (const Value value : selections_.trainable.named)
+      faults.Add(CheckTrainable(value, named_frozen));
+    RETURN_IF_ERROR(faults.status());
+
+    frozen_ = selections_.frozen.Matched();
+    frozen_.insert(named_frozen.begin(), named_frozen.end());
+    const ValueSet matched = selections_.trainable.Matched();
+    Values candidates;
+    for (const Values& group : {tensors_, ValuesOf(forward_.inputs)}) {
+      std::ranges::copy_if(group, std::back_inserter(candidates), [&](Value value) {
+        const bool is_wanted =
+            ChoosesByDefault(options_) ? IsParameter(value) : matched.contains(value.def());
+        return named_.contains(value.def()) || (is_wanted && !frozen_.contains(value.def()));
+      });
+    }
+    return candidates;
+  }
+
+  absl::StatusOr<Parameters> Finish(Value loss, const Values& candidates) {
+    const Activity activity(rules_, {loss}, candidates);
+    RETURN_IF_ERROR(CheckReached(activity, loss, candidates));
+    Parameters chosen;
+    for (const Value value : candidates) {
+      if (activity.IsActive(value))
+        (value.def()->tensor == nullptr ? chosen.inputs : chosen.trainable).push_back(value);
+    }
+    const ValueSet trainable = SetOf(chosen.trainable);
+    for (const Value value : tensors_) {
+      if (trainable.contains(value.def())) {
+        chosen.stored.push_back(value);
+      } else if (statistics_.contains(value.def())) {
+        chosen.statistics.push_back(value);
+        chosen.stored.push_back(value);
+      } else if (frozen_.contains(value.def()) || IsParameter(value)) {
+        chosen.frozen.push_back(value);
+        if (frozen_.contains(value.def()) && GoesIntoCheckpoint(value))
+          chosen.stored.push_back(value);
+      } else if (non_parameters_.contains(value.def())) {
+        chosen.constants.emplace_back(value, non_parameters_.at(value.def()));
+      }
+    }
+    return chosen;
+  }
+
+  const Values& tensors() const { return tensors_; }
+
+ private:
+  bool IsParameter(Value value) const {
+    return initializers_.contains(value.def()) && IsFloat(value.dtype()) &&
+           !non_parameters_.contains(value.def());
+  }
+
+  absl::Status CheckTrainable(Value value, const ValueSet& named_frozen) const {
+    const auto refuse = [&](const char* why) {
+      return Refusal("--requires-grad: ", Describe(value), why);
+    };
+    if (named_frozen.contains(value.def()))
+      return refuse(" is also named by --frozen. Take it out of one list.");
+    if (!IsFloat(value.dtype()) || !IsTensor(value.type()))
+      return refuse(" cannot be trained, as it is no float tensor.");
+    if (statistics_.contains(value.def())) {
+      return refuse(
+          " is a running statistic of a BatchNormalization, which updates it without a gradient. "
+          "Leave it out.");
+    }
+    if (Producer(value) != nullptr) {
+      return refuse(ProducerIf(value, "Identity") != nullptr
+                        ? " is a copy of another tensor. Name that one; or, if the export merged "
+                          "equal weights, export in training mode to keep them apart."
+                        : " is computed by a node. Only initializers, Constant nodes and inputs "
+                          "can be trained.");
+    }
+    if (value.def()->tensor == nullptr && options_.target == Target::kOrt &&
+        !options_.allow_input_buffers) {
+      return refuse(
+          " is an input, and ONNX Runtime's training API has gradients only for parameters. Use "
+          "--target standard.");
+    }
+    if (value.def()->baked)
+      return refuse(" decides a shape or a branch of the model, so it must stay constant.");
+    return absl::OkStatus();
+  }
+
+  absl::Status CheckReached(const Activity& activity, Value loss, const Values& candidates) const {
+    const auto is_active = [&](Value value) { return activity.IsActive(value); };
+    const char* causes = " No gradient passes integers, comparisons, rounding or --stop-gradient.";
+    Faults faults;
+    for (const Value value : selections_.trainable.named) {
+      if (is_active(value)) continue;
+      faults.Add(Refusal("--requires-grad: the loss does not depend differentiably on ",
+                         Describe(value), ".", causes, " Leave it out, or check --loss-input."));
+    }
+    for (const Selection::Glob& glob : selections_.trainable.globs) {
+      const auto is_accounted_for = [&](Value value) {
+        return is_active(value) || frozen_.contains(value.def());
+      };
+      if (std::ranges::any_of(glob.matches, is_accounted_for)) continue;
+      faults.Add(Refusal(glob.option, ": the loss depends on no parameter that ",
+                         Quote(glob.pattern), " matches, such as ", Describe(glob.matches[0]), ".",
+                         causes, " Leave it out, or check --loss-input."));
+    }
+    if (!faults.empty() || std::ranges::any_of(candidates, is_active)) return faults.status();
+    std::string message =
+        Text("there is nothing to train: ", WhyNothingTrains(loss, candidates, causes));
+    if (!options_.allow_no_parameters || !candidates.empty()) return Refusal(message);
+    warnings_.push_back(std::move(message));
+    return absl::OkStatus();
+  }
+
+  std::string WhyNothingTrains(Value loss, const Values& candidates, const char* causes) const {
+    if (options_.requires_grad && options_.requires_grad->empty())
+      return "no tensor was chosen to get a gradient.";
+    for (const Ports* outputs : {&forward_.kept, &forward_.outputs}) {
+      if (outputs->size() != 1) continue;
+      Value output = outputs->front().value;
+      while (const Node* copy = ProducerIf(output, "Identity")) output = copy->inputs[0];
+      if (Producer(output) != nullptr) continue;
+      return Text("the model's output ", Quote(outputs->front().name), " is ",
+                  output.def()->tensor == nullptr ? "its own input " : "the constant ",
+                  Describe(output), ". Check the export.");
+    }
+    if (!candidates.empty()) {
+      return Text("the loss (", loss.type(), ") depends on no parameter, such as ",
+                  Describe(candidates[0]), ".", causes, " Check --loss-input.");
+    }
+    if (std::ranges::any_of(tensors_, [this](Value value) { return IsParameter(value); })) {
+      return "every parameter is --frozen. Freeze fewer.";
+    }
+    std::vector<std::string> others;
+    for (const Value value : tensors_) {
+      if (IsFloat(value.dtype())) others.push_back(value.def()->name);
+    }
+    return Text("the model has no parameters among its initializers. Export it with its weights",
+                others.empty() ? "."
+                               : Text(", or name a constant with --requires-grad: it has ",
+                                      QuoteAll(others, 4), "."));
+  }
+
+  bool GoesIntoCheckpoint(Value frozen) {
+    if (options_.target != Target::kOrt) return false;
+    if (OrtCheckpointHolds(frozen.dtype()) && !frozen.def()->baked) return true;
+    warnings_.push_back(Text("the frozen ", Describe(frozen), " stays in the models, because ",
+                             frozen.def()->baked
+                                 ? "it decides a shape."
+                                 : "ONNX Runtime's checkpoint cannot hold its type."));
+    return false;
+  }
+
+  const Rules& rules_;
+  const ExportRecord& record_;
+  const Model& forward_;
+  const Options& options_;
+  std::vector<std::string>& warnings_;
+  NonParameters non_parameters_;
+  Values tensors_;
+  ValueSet initializers_;
+  ValueSet statistics_;
+  Selections selections_;
+  ValueSet named_;
+  ValueSet frozen_;
+};
+
+// Forgets the values of the stored tensors and of all that inference computed from them, and
+// learns those of the small tensors that stay constants.
+void SettleConstants(const Values& tensors, const Values& stored, const Values& roots) {
+  ValueSet variable = SetOf(stored);
+  for (const Value value : tensors) {
+    if (variable.contains(value.def())) {
+      value.def()->contents.reset();
+    } else if (!value.def()->contents) {
+      TrackContents(value);
+    }
+  }
+  const auto is_variable = [&](Value input) { return variable.contains(input.def()); };
+  for (const Node* node : AllNodes(roots)) {
+    if (node->Is("Shape") || node->Is("Size") || std::ranges::none_of(node->inputs, is_variable))
+      continue;
+    for (const Value output : node->outputs) {
+      if (output.def()->contents) variable.insert(output.def());
+      output.def()->contents.reset();
+    }
+  }
+}
+
+}  // namespace
+
+Values Parameters::differentiated() const {
+  Values all = trainable;
+  all.insert(all.end(), inputs.begin(), inputs.end());
+  return all;
+}
+
+absl::StatusOr<Parameters> ChooseParameters(Arena& arena, const Rules& rules,
+                                            const ImportedModel& model, const ExportRecord& record,
+                                            const std::vector<Selection::Glob>& adapters,
+                                            const Model& forward, const Options& options,
+                                            Values& training_roots,
+                                            std::vector<std::string>& warnings) {
+  Chooser chooser(rules, model, record, forward, options, warnings);
+  ASSIGN_OR_RETURN(const Values candidates, chooser.Candidates(model, adapters, training_roots));
+  ASSIGN_OR_RETURN(training_roots, ExpandGradientPath(arena, rules, training_roots, candidates));
+  ASSIGN_OR_RETURN(Parameters chosen, chooser.Finish(training_roots[0], candidates));
+  WarnOfExportChanges(model, record, chosen.trainable, ChoosesByDefault(options), warnings);
+  Values roots = forward.roots();
+  roots.insert(roots.end(), training_roots.begin(), training_roots.end());
+  SettleConstants(chooser.tensors(), chosen.stored, roots);
+  return chosen;
+}
+
+}  // namespace onnxgrad

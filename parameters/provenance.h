@@ -1,0 +1,76 @@
+// What an export did to the parameters of the original network, as far as the file tells.
+
+#ifndef ONNXGRAD_PARAMETERS_PROVENANCE_H_
+#define ONNXGRAD_PARAMETERS_PROVENANCE_H_
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/container/node_hash_map.h"
+#include "onnx_io/import.h"
+#include "onnxgrad/artifacts.h"
+
+namespace onnxgrad {
+
+// Where one initializer comes from.
+struct Provenance {
+  enum class Kind : uint8_t {
+    kCopy,           // The numbers of one parameter, perhaps transposed, reshaped or quantized.
+    kRearranged,     // Parts of parameters, as with the gates of an LSTM.
+    kComputed,       // A function of parameters.
+    kWithBatchNorm,  // A layer's weight or bias with a BatchNorm folded in.
+    kUnknown,        // It has a number for a name, and may be a parameter or not.
+  };
+
+  Kind kind = Kind::kCopy;
+  // The names by which patterns find it, besides its own. For a copy, the first is the original.
+  std::vector<std::string> names;
+  bool transposed = false;
+  std::optional<bool> is_parameter;  // Only if the exporter says so.
+  std::vector<std::string> merged;   // Other tensors that it stands for, as they were equal to it.
+  Value adapted;                     // For an adapter, its weight.
+};
+
+struct ExportRecord {
+  const Provenance& Of(Value weight) const;
+
+  // "" unless the export renamed the weight.
+  std::string OriginalName(Value weight) const;
+
+  // The original name if there is one, and else its own.
+  std::string PreferredName(Value weight) const;
+
+  // For messages: "'val_25' (fc.weight)".
+  std::string Label(Value weight) const;
+
+  bool IsCalled(Value weight, const std::string& name) const;
+  bool Matches(Value weight, const std::string& glob) const;
+
+  // Sentences on what became of a parameter that `pattern` matches but the file lacks; else "".
+  std::string ExplainAbsence(const std::string& pattern) const;
+
+  // Sentences that name the export flags which help. An exporter's reader sets its own.
+  std::string how_to_keep_apart =
+      "Export with training=torch.onnx.TrainingMode.TRAINING and do_constant_folding=False.";
+  std::string how_to_keep_batch_norm = how_to_keep_apart;
+  std::string how_not_to_fold =
+      "Export with optimize=False (dynamo) or do_constant_folding=False (TorchScript).";
+
+  bool names_sources = false;        // The file says what each folded weight was made from.
+  bool drops_without_trace = false;  // A parameter may be gone although `absent` lacks it.
+  absl::node_hash_map<const ValueDef*, Provenance> weights;
+  std::map<std::string, std::string> absent;  // For each parameter that is gone: what happened.
+  std::vector<std::string> dropped;           // Those of them that the module did use.
+};
+
+ExportRecord ReadExportRecord(const ImportedModel& model, const onnx::ModelProto& proto);
+
+// Fills in the original names of the report's weights.
+void AddOriginalNames(const ImportedModel& model, const ExportRecord& record, Report& report);
+
+}  // namespace onnxgrad
+
+#endif  // ONNXGRAD_PARAMETERS_PROVENANCE_H_

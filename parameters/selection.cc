@@ -1,0 +1,141 @@
+#include "parameters/selection.h"
+
+#include <algorithm>
+
+#include "base/patterns.h"
+
+namespace onnxgrad {
+namespace {
+
+class Selector {
+ public:
+  Selector(const ImportedModel& model, const ExportRecord& record,
+           const NonParameters& non_parameters)
+      : model_(model), record_(record), non_parameters_(non_parameters) {
+    // Those of subgraphs are not among the main graph's names.
+    for (const Initializer& weight : model.initializers) {
+      weights_.emplace(weight.value.def()->name, weight.value);
+      for (const std::string& name : record.Of(weight.value).names)
+        originals_[name].push_back(weight.value);
+    }
+  }
+
+  // The tensors with exactly this name. A name in the file wins over one from before the export.
+  Values Find(const std::string& name) const {
+    if (const auto found = weights_.find(name); found != weights_.end()) return {found->second};
+    if (const auto found = originals_.find(name); found != originals_.end()) return found->second;
+    // The exporter's copy of an equal weight has the parameter's name, but is not that parameter.
+    const auto found = model_.values.find(name);
+    if (found == model_.values.end() || !found->second || record_.absent.contains(name)) return {};
+    return {found->second};
+  }
+
+  // Calls `unmatched` with a message for each entry that matches nothing.
+  absl::StatusOr<Selection> Select(const char* option, const std::vector<std::string>& entries,
+                                   bool needs_parameter,
+                                   const std::function<void(std::string)>& unmatched) const {
+    ASSIGN_OR_RETURN(
+        const std::vector<std::string> patterns,
+        ReadPatterns(entries, [this](const std::string& name) { return !Find(name).empty(); }));
+    Selection selection;
+    size_t misses = 0;
+    for (const std::string& pattern : patterns) {
+      if (const Values values = Find(pattern); !values.empty()) {
+        selection.named.insert(selection.named.end(), values.begin(), values.end());
+        continue;
+      }
+      Selection::Glob glob{.option = option, .pattern = pattern};
+      std::vector<std::string> passed_over;
+      for (const Initializer& weight : model_.initializers) {
+        const std::string& name = weight.value.def()->name;
+        if (!record_.Matches(weight.value, pattern)) continue;
+        if (IsFloat(weight.value.dtype()) && !non_parameters_.contains(weight.value.def())) {
+          glob.matches.push_back(weight.value);
+        } else {
+          passed_over.push_back(name);
+        }
+      }
+      if (!glob.matches.empty()) {
+        selection.globs.push_back(std::move(glob));
+      } else if (passed_over.empty()) {
+        constexpr size_t kMostSuggestions = 25;
+        unmatched(Text(option, ": ", Quote(pattern), " matches no initializer.",
+                       ++misses <= kMostSuggestions ? Suggestion(pattern) : ""));
+      } else if (needs_parameter) {
+        unmatched(Text(option, ": ", Quote(pattern), " matches only ", QuoteAll(passed_over, 3),
+                       ", which are no parameters. Give an exact name to train a float tensor, or "
+                       "adapt a quantized one with --lora."));
+      }
+    }
+    return selection;
+  }
+
+ private:
+  std::string Suggestion(const std::string& pattern) const {
+    const std::string absence = record_.ExplainAbsence(pattern);
+    if (record_.absent.contains(pattern)) return absence;
+    std::vector<std::string> names;
+    for (const Initializer& weight : model_.initializers) {
+      if (IsFloat(weight.value.dtype())) names.push_back(record_.PreferredName(weight.value));
+    }
+    if (std::string advice = DidYouMean(pattern, names) + absence; !advice.empty()) return advice;
+    return names.empty() ? " The model has no float initializer."
+                         : Text(" The model has ", QuoteAll(names, 4),
+                                "; --dry-run without this option lists its parameters.");
+  }
+
+  const ImportedModel& model_;
+  const ExportRecord& record_;
+  const NonParameters& non_parameters_;
+  absl::flat_hash_map<std::string, Value> weights_;
+  absl::flat_hash_map<std::string, Values> originals_;
+};
+
+}  // namespace
+
+ValueSet Selection::Matched() const {
+  ValueSet matched;
+  for (const Glob& glob : globs) {
+    for (const Value value : glob.matches) matched.insert(value.def());
+  }
+  return matched;
+}
+
+absl::StatusOr<Selections> Select(const ImportedModel& model, const ExportRecord& record,
+                                  const NonParameters& non_parameters, const Options& options,
+                                  Faults& faults, std::vector<std::string>& warnings) {
+  const Selector selector(model, record, non_parameters);
+  const auto refuse = [&](const std::string& message) { faults.Add(UnknownName(message)); };
+  const auto unknown_frozen = [&](std::string message) {
+    options.allow_unknown_frozen ? warnings.push_back(std::move(message)) : refuse(message);
+  };
+  Selections selections;
+  if (options.requires_grad) {
+    ASSIGN_OR_RETURN(selections.trainable,
+                     selector.Select("--requires-grad", *options.requires_grad, true, refuse));
+    if (!options.allow_no_parameters && faults.empty() && options.lora.empty() &&
+        selections.trainable.named.empty() && selections.trainable.globs.empty()) {
+      return Refusal(
+          "--requires-grad is an empty list, so there is nothing to train. Leave it out to train "
+          "all parameters.");
+    }
+  }
+  for (const Selection::Glob& glob : selections.trainable.globs) {
+    const auto matches = [&](const auto& entry) { return MatchesGlob(glob.pattern, entry.first); };
+    if (std::ranges::none_of(record.absent, matches)) continue;
+    warnings.push_back(Text("--requires-grad: ", Quote(glob.pattern),
+                            " also matches what the file lacks.",
+                            record.ExplainAbsence(glob.pattern)));
+  }
+  ASSIGN_OR_RETURN(selections.frozen,
+                   selector.Select("--frozen", options.frozen, false, unknown_frozen));
+  std::erase_if(selections.frozen.named, [&](Value value) {
+    if (value.def()->tensor != nullptr) return false;
+    unknown_frozen(Text("--frozen: ", Describe(value),
+                        " is no initializer. To keep gradients from it, use --stop-gradient."));
+    return true;
+  });
+  return selections;
+}
+
+}  // namespace onnxgrad

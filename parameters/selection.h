@@ -1,0 +1,41 @@
+// Resolves the entries of --requires-grad and --frozen to tensors.
+
+#ifndef ONNXGRAD_PARAMETERS_SELECTION_H_
+#define ONNXGRAD_PARAMETERS_SELECTION_H_
+
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_set.h"
+#include "onnx_io/import.h"
+#include "onnxgrad/artifacts.h"
+#include "parameters/non_parameters.h"
+
+namespace onnxgrad {
+
+struct Selection {
+  struct Glob {
+    const char* option = "";
+    std::string pattern;
+    Values matches;  // Parameters only.
+  };
+
+  Values named;  // By their exact names.
+  std::vector<Glob> globs;
+
+  ValueSet Matched() const;
+};
+
+struct Selections {
+  Selection trainable;  // What --requires-grad names.
+  Selection frozen;
+};
+
+// Adds each entry that matches nothing to `faults`.
+absl::StatusOr<Selections> Select(const ImportedModel& model, const ExportRecord& record,
+                                  const NonParameters& non_parameters, const Options& options,
+                                  Faults& faults, std::vector<std::string>& warnings);
+
+}  // namespace onnxgrad
+
+#endif  // ONNXGRAD_PARAMETERS_SELECTION_H_

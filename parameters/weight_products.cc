@@ -1,0 +1,106 @@
+#include "parameters/weight_products.h"
+
+namespace onnxgrad {
+namespace {
+
+bool IsMatrix(Value value) { return value && value.has_rank() && value.rank() == 2; }
+
+// The product of `x` and `operand`, if that is a weight matrix.
+std::optional<WeightProduct> ProductWith(Value x, Value operand, bool transposed = false,
+                                         bool is_left = false) {
+  WeightProduct product{.operand = TraceWeight(operand), .x = x, .weight_is_left = is_left};
+  if (!x || !IsMatrix(product.operand.weight)) return std::nullopt;
+  product.rows_are_outputs = (product.operand.transposed != transposed) != is_left;
+  const Ints& dims = product.operand.weight.def()->tensor->dims;
+  product.input_size = dims[product.rows_are_outputs ? 1 : 0];
+  product.output_size = dims[product.rows_are_outputs ? 0 : 1];
+  return product;
+}
+
+std::optional<WeightProduct> FloatProduct(const NodeView& n) {
+  const bool first_is_transposed = n.Int("transA") != 0;
+  const bool second_is_transposed = n.Int("transB") != 0;
+  std::optional<WeightProduct> product = ProductWith(n.x(0), n.x(1), second_is_transposed);
+  if (!product) product = ProductWith(n.x(1), n.x(0), first_is_transposed, /*is_left=*/true);
+  if (!product || !IsFloat(product->x.dtype())) return std::nullopt;
+  product->x_is_transposed = product->weight_is_left ? second_is_transposed : first_is_transposed;
+  product->alpha = n.Float("alpha", 1);
+  return product;
+}
+
+std::optional<WeightProduct> Quantized(std::optional<WeightProduct> product) {
+  if (product) product->operand.quantized = true;
+  return product;
+}
+
+// A product of integers whose first operand was quantized just for it.
+std::optional<WeightProduct> DynamicallyQuantizedProduct(const Node& node) {
+  const Node* quantization = ProducerIf(View(node).x(0), "DynamicQuantizeLinear");
+  if (quantization == nullptr) return std::nullopt;
+  return Quantized(ProductWith(quantization->inputs[0], View(node).x(1)));
+}
+
+// onnxruntime's dynamic quantization writes Cast(MatMulInteger(...)) * (x's scale * the weight's).
+std::optional<WeightProduct> RescaledIntegerProduct(const Node& node) {
+  const Node* cast = ProducerIf(node.inputs[0], "Cast");
+  const Node* integers = cast == nullptr ? nullptr : ProducerIf(cast->inputs[0], "MatMulInteger");
+  const Node* scales = ProducerIf(node.inputs[1], "Mul");
+  if (integers == nullptr || scales == nullptr) return std::nullopt;
+  const Node* quantization = Producer(integers->inputs[0]);
+  if (Producer(scales->inputs[0]) != quantization && Producer(scales->inputs[1]) != quantization)
+    return std::nullopt;
+  return DynamicallyQuantizedProduct(*integers);
+}
+
+std::optional<WeightProduct> PackedProduct(const NodeView& n) {
+  WeightProduct product{.operand = TraceWeight(n.x(1)),
+                        .x = n.x(),
+                        .input_size = n.Int("K"),
+                        .output_size = n.Int("N"),
+                        .rows_are_outputs = true};
+  if (!product.x || !product.operand.weight) return std::nullopt;
+  return Quantized(product);
+}
+
+}  // namespace
+
+WeightView TraceWeight(Value value) {
+  constexpr size_t kMostSteps = 16;
+  WeightView view;
+  while (const Node* node = Producer(value)) {
+    const bool is_known = node->domain.empty() || node->domain == kMicrosoftDomain;
+    if (!is_known || view.steps.size() == kMostSteps) return {};
+    if (node->op_type == "DequantizeLinear" || node->op_type == "QuantizeLinear") {
+      view.quantized = true;
+    } else if (node->Is("Transpose") && IsMatrix(value)) {
+      if (View(*node).IntList("perm") != Ints{0, 1}) view.transposed = !view.transposed;
+    } else if (!node->Is("Identity") && !node->Is("Cast") && !node->Is("CastLike")) {
+      return {};
+    }
+    view.quantized |= !IsFloat(value.dtype());
+    view.steps.push_back(value);
+    value = View(*node).x();
+  }
+  if (!value || value.def()->tensor == nullptr) return {};
+  view.weight = value;
+  view.quantized |= !IsFloat(value.dtype());
+  return view;
+}
+
+std::optional<WeightProduct> AsWeightProduct(const Node& node) {
+  const NodeView n = View(node);
+  if (node.Is("MatMul") || node.Is("Gemm")) return FloatProduct(n);
+  if (node.Is("Mul")) return RescaledIntegerProduct(node);
+  if (node.IsMicrosoft("MatMulNBits")) return PackedProduct(n);
+  if (node.IsMicrosoft("DynamicQuantizeMatMul")) return Quantized(ProductWith(n.x(0), n.x(1)));
+  if (node.IsMicrosoft("MatMulIntegerToFloat")) return DynamicallyQuantizedProduct(node);
+  if (!node.IsMicrosoft("FusedMatMul") && !node.IsMicrosoft("FusedGemm") &&
+      !node.IsMicrosoft("Attention")) {
+    return std::nullopt;
+  }
+  std::optional<WeightProduct> product = FloatProduct(n);
+  if (product) product->is_fused = true;
+  return product;
+}
+
+}  // namespace onnxgrad

@@ -1,0 +1,28 @@
+// Chooses the forward values that a training step with --recompute keeps.
+
+#ifndef ONNXGRAD_PASSES_MEMORY_RECOMPUTE_PLAN_H_
+#define ONNXGRAD_PASSES_MEMORY_RECOMPUTE_PLAN_H_
+
+#include <vector>
+
+#include "absl/container/flat_hash_set.h"
+#include "ir/graph.h"
+
+namespace onnxgrad {
+
+using NodeSet = absl::flat_hash_set<const Node*>;
+
+// Whether a value is worth the trouble: a float tensor that is computed or fed, and is no scalar.
+bool IsActivation(Value value);
+
+// The nodes of `forward` to run again. Each reads an activation, or the result of another of them.
+// Both lists are in the order of execution.
+NodeSet ChooseRecomputed(const std::vector<const Node*>& forward,
+                         const std::vector<const Node*>& backward);
+
+// The nodes that turn large quantized weights into floats.
+NodeSet ChooseDequantizations(const std::vector<const Node*>& forward);
+
+}  // namespace onnxgrad
+
+#endif  // ONNXGRAD_PASSES_MEMORY_RECOMPUTE_PLAN_H_

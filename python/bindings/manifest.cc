@@ -1,0 +1,73 @@
+// Binds onnxgrad/manifest.h and onnxgrad/roles.h. Roles and targets cross over as their spellings.
+
+#include "onnxgrad/manifest.h"
+
+#include <pybind11/stl/filesystem.h>
+
+#include "bindings.h"
+
+namespace onnxgrad::python {
+namespace {
+
+using Names = std::vector<std::string>;
+
+Manifest Read(const std::filesystem::path& path) {
+  absl::StatusOr<Manifest> manifest = ReadManifest(path);
+  if (!manifest.ok()) Raise(manifest.status());
+  return *std::move(manifest);
+}
+
+Signature WithRoles(const std::string& recorded, const std::set<std::string>& stored,
+                    const Names& inputs, const Names& outputs) {
+  Signature signature;
+  for (const std::string& name : inputs) signature.inputs.push_back({name});
+  for (const std::string& name : outputs) signature.outputs.push_back({name});
+  if (const absl::Status status = AssignRoles(recorded, stored, signature); !status.ok())
+    Raise(status);
+  return signature;
+}
+
+}  // namespace
+
+void BindManifest(py::module_& module) {
+  py::class_<PortInfo>(module, "PortInfo")
+      .def_readonly("name", &PortInfo::name)
+      .def_readonly("type", &PortInfo::type)
+      .def_property_readonly("role", [](const PortInfo& port) { return ToString(port.role); })
+      .def_readonly("of", &PortInfo::of)
+      .def_readonly("state", &PortInfo::state)
+      .def("__repr__", [](const PortInfo& port) {
+        return Decode(port.name + ": " + ToString(port.type) + ", " + ToString(port.role));
+      });
+  py::class_<Signature>(module, "Signature")
+      .def_readonly("inputs", &Signature::inputs)
+      .def_readonly("outputs", &Signature::outputs);
+
+  py::class_<Manifest> manifest(module, "Manifest");
+  py::class_<Manifest::ModelInfo, Signature>(manifest, "ModelInfo")
+      .def_readonly("file", &Manifest::ModelInfo::file)
+      .def_readonly("ir_version", &Manifest::ModelInfo::ir_version);
+  manifest
+      .def_property_readonly("target", [](const Manifest& self) { return SpellingOf(self.target); })
+      .def_readonly("generator", &Manifest::generator)
+      .def_readonly("opset", &Manifest::opset)
+      .def_readonly("loss", &Manifest::loss)
+      .def_readonly("optimizer", &Manifest::optimizer)
+      .def_readonly("lora", &Manifest::lora)
+      .def_readonly("stop_gradient", &Manifest::stop_gradient)
+      .def_readonly("checkpoint", &Manifest::checkpoint)
+      .def_readonly("trainable", &Manifest::trainable)
+      .def_readonly("frozen", &Manifest::frozen)
+      .def_readonly("statistics", &Manifest::statistics)
+      .def_readonly("constants", &Manifest::constants)
+      .def_readonly("models", &Manifest::models)
+      .def_readonly("forward_outputs", &Manifest::forward_outputs)
+      .def_readonly("files", &Manifest::files)
+      .def_readonly("referenced_files", &Manifest::referenced_files);
+
+  module.def("read_manifest", &Read);
+  module.def("assign_roles", &WithRoles);
+  module.attr("ROLES_KEY") = std::string(kRolesKey);
+}
+
+}  // namespace onnxgrad::python

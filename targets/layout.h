@@ -1,0 +1,68 @@
+// The two layouts of the artifacts. docs/artifacts.md describes them.
+
+#ifndef ONNXGRAD_TARGETS_LAYOUT_H_
+#define ONNXGRAD_TARGETS_LAYOUT_H_
+
+#include <optional>
+#include <vector>
+
+#include "checkpoint/roles.h"
+#include "onnx_io/save.h"
+#include "optim/kind.h"
+#include "parameters/parameters.h"
+
+namespace onnxgrad {
+
+// The newest opset that ONNX Runtime's last training release loads.
+inline constexpr int kNewestOrtOpset = 21;
+
+// The names by which ONNX Runtime's training API recognises these inputs.
+inline constexpr char kOrtBufferSuffix[] = "_grad.accumulation.buffer";
+inline constexpr char kOrtResetFlag[] = "lazy_reset_grad";
+
+// What both layouts are made from.
+struct TrainingGraphs {
+  Model training;    // The data inputs; the loss and the additional outputs.
+  Model evaluation;  // The same in inference mode.
+  Parameters parameters;
+  Values gradients;           // Of parameters.differentiated().
+  Values updated_statistics;  // Of parameters.statistics; only for target `standard`.
+};
+
+struct ArtifactModels {
+  Model training;
+  Model evaluation;
+  std::optional<Model> optimizer;
+  std::optional<Model> step;
+
+  std::vector<Model*> all();
+};
+
+absl::StatusOr<ArtifactModels> LayOutForOrt(Arena& arena, const TrainingGraphs& graphs,
+                                            const std::optional<Optimizer>& optimizer);
+ArtifactModels LayOutForStandard(Arena& arena, const TrainingGraphs& graphs,
+                                 const std::optional<Optimizer>& optimizer);
+
+// The optimizer model of that layout alone.
+Model StandardOptimizerModel(Arena& arena, const Values& trainable, const Optimizer& optimizer);
+
+// The training model of that layout, with the update in place of the gradients.
+Model StepModel(Arena& arena, const Model& training, const Values& trainable,
+                const Optimizer& optimizer);
+
+// `options`, with the roles of the model's ports among the metadata.
+inline SaveOptions WithRoles(SaveOptions options, const Model& model) {
+  options.metadata[kRolesKey] = FormatRoles({InfoOf(model.inputs), InfoOf(model.outputs)});
+  return options;
+}
+
+inline std::vector<Model*> ArtifactModels::all() {
+  std::vector<Model*> models = {&training, &evaluation};
+  if (optimizer) models.push_back(&*optimizer);
+  if (step) models.push_back(&*step);
+  return models;
+}
+
+}  // namespace onnxgrad
+
+#endif  // ONNXGRAD_TARGETS_LAYOUT_H_

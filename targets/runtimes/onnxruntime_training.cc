@@ -1,0 +1,163 @@
+// The faults of ONNX Runtime's last training release. Stock onnxruntime of that age shares its
+// kernels, so the forms that cost no time are written for every destination.
+
+#include <algorithm>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
+#include "base/dim.h"
+#include "base/text.h"
+#include "blocks/indexing.h"
+#include "blocks/nodes.h"
+#include "shape/einsum.h"
+#include "targets/runtimes/explicit_padding.h"
+#include "targets/runtimes/faults.h"
+
+namespace onnxgrad {
+namespace {
+
+bool HasRanks(const NodeView& n) {
+  return std::ranges::all_of(n.inputs(), [](Value input) { return !input || input.has_rank(); });
+}
+
+// Makes a form of a function that needs the inputs' ranks, and returns the one output or nothing.
+template <Value (*compute)(const NodeView&)>
+std::optional<Values> OneOutput(const NodeView& n) {
+  const Value y = HasRanks(n) ? compute(n) : Value();
+  return y ? std::optional(Values{WithShape(y, n.y().type().shape)}) : std::nullopt;
+}
+
+Value SimplerEinsum(const NodeView& n) {
+  const std::optional<EinsumEquation> equation = ParseEinsum(n);
+  if (!equation) return {};
+  const std::string& letters = equation->inputs[0];
+  const auto is_repeated = [&](char letter) { return std::ranges::count(letters, letter) > 1; };
+  if (n.inputs().size() == 1 && std::ranges::none_of(letters, is_repeated)) {
+    Ints summed = AxisRange(0, std::ssize(letters));
+    std::erase_if(summed,
+                  [&](int64_t axis) { return absl::StrContains(equation->output, letters[axis]); });
+    std::string kept = letters;
+    std::erase_if(kept, [&](char letter) { return !absl::StrContains(equation->output, letter); });
+    Ints order;
+    for (const char letter : equation->output)
+      order.push_back(static_cast<int64_t>(kept.find(letter)));
+    return Transpose(ReduceSum(n.x(), summed, /*keep_dims=*/false), order);
+  }
+  if (absl::StrContains(n.String("equation"), '>')) return {};
+  return Op("Einsum", {n.inputs().begin(), n.inputs().end()},
+            {{"equation", Text(absl::StrJoin(equation->inputs, ","), "->", equation->output)}});
+}
+
+Value ReductionOverNewAxis(const NodeView& n) {
+  if (n.Int("noop_with_empty_axes") == 0 || (n.x(1) && !n.x(1).dim(0).Is(0))) return {};
+  return Op(n.op_type(), {Unsqueeze(n.x(), {0}), Ints{0}}, {{"keepdims", 0}});
+}
+
+Value WrapByGather(const NodeView& n) {
+  if (n.String("mode") != "wrap") return {};
+  const std::optional<Ints> axes = n.x(3) ? n.x(3).constant_ints() : AxisRange(0, n.x().rank());
+  if (!axes) return {};
+  const auto count = std::ssize(*axes);
+  Value y = n.x();
+  for (int64_t i = 0; i < count; ++i) {
+    const Value before = Slice(n.x(1), 0, i, i + 1);
+    const Value after = Slice(n.x(1), 0, count + i, count + i + 1);
+    if (before.constant_scalar() == 0 && after.constant_scalar() == 0) continue;
+    // Negative pads crop first, and what is left wraps around.
+    const Value size = SizeOf(n.x(), (*axes)[i]);
+    const Value left = size + Min(before, 0) + Min(after, 0);
+    const Value places = Iota(size + before + after) - Max(before, 0);
+    y = Gather(y, Op("Mod", {places, Max(left, 1)}) - Min(before, 0), (*axes)[i]);
+  }
+  return y;
+}
+
+std::optional<Values> LayerNormThenWeights(const NodeView& n) {
+  if (!HasRanks(n)) return std::nullopt;
+  const int64_t axis = n.x().axis(n.Int("axis", -1));
+  const Shape normalized(n.x().shape().begin() + axis, n.x().shape().end());
+  const auto fits = [&](Value weight) {
+    return !weight ||
+           (weight.rank() == std::ssize(normalized) && !ShapesDiffer(weight.shape(), normalized));
+  };
+  if (fits(n.x(1)) && fits(n.x(2))) return std::nullopt;
+  const Value ones = Full(n.builder(), {ShapeOf(n.x(), axis, n.x().rank())}, 1, n.x().dtype());
+  Values outputs = n.builder().Op(n.op_type(), {n.x(), ones}, n.attributes(), n.outputs().size());
+  outputs[0] = n.x(2) ? outputs[0] * n.x(1) + n.x(2) : outputs[0] * n.x(1);
+  return outputs;
+}
+
+std::optional<Values> CenteredLayerNorm(const NodeView& n) {
+  if (!n.x().has_rank() || n.x().dtype() != DType::kFloat32) return std::nullopt;
+  const Value mean = ReduceMean(n.x(), AxisRange(n.x().axis(n.Int("axis", -1)), n.x().rank()));
+  Values outputs = n.builder().Op(n.op_type(), {n.x() - mean, n.x(1), n.x(2)}, n.attributes(),
+                                  n.outputs().size());
+  if (outputs.size() > 1) outputs[1] = outputs[1] + Cast(mean, outputs[1].dtype());
+  return outputs;
+}
+
+std::optional<Values> PaddedGemm(const NodeView& n) {
+  if (!n.node().generated || n.Int("transA") == 0 || n.Int("transB") != 0 ||
+      IsResolved(n.x().dim(0)))
+    return std::nullopt;
+  const auto padded = [](Value x) { return Op("Pad", {x, Ints{0, 0, 1, 0}}); };
+  return Values{Op("Gemm", {padded(n.x(0)), padded(n.x(1)), n.x(2)}, n.attributes())};
+}
+
+}  // namespace
+
+Runtime OnnxRuntimeTraining() {
+  return {
+      "onnxruntime-training",
+      {
+          {.versions = "1.19.2",
+           .fault = "Einsum corrupts the heap on an implicit output beside capital letters, and "
+                    "cannot both reduce and permute a lone operand",
+           .form = "an explicit output; ReduceSum and Transpose",
+           .test = "operator_cases.py:Einsum<equation",
+           .operators = {"Einsum"},
+           .before_lowering = OneOutput<SimplerEinsum>},
+          {.versions = "1.19.2",
+           .fault = "a reduction over no axis leaves out its square, logarithm or absolute value",
+           .form = "a reduction over an added axis",
+           .test = "operator_cases.py:noop_with_empty_axes=1",
+           .operators = {"ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceSumSquare"},
+           .before_lowering = OneOutput<ReductionOverNewAxis>},
+          {.versions = "1.19.2",
+           .fault = "a wrapping Pad reads past its input where a pad is longer than the axis",
+           .form = "Gather",
+           .test = "operator_cases.py:Pad<mode=\"wrap\">",
+           .operators = {"Pad"},
+           .before_lowering = OneOutput<WrapByGather>},
+          {.versions = "1.19.2",
+           .fault = "with `ceil_mode` and `count_include_pad`, AveragePool also counts what "
+                    "overhangs the padding",
+           .form = "a Pad before the node",
+           .test = "operator_cases.py:count_include_pad",
+           .operators = {"AveragePool"},
+           .before_lowering = SpellOutCountedPadding},
+          {.versions = "1.19.2",
+           .fault = "LayerNormalization broadcasts neither its scale nor its bias",
+           .form = "Mul and Add after the node",
+           .test = "operator_cases.py:LayerNormalization",
+           .operators = {"LayerNormalization"},
+           .before_lowering = LayerNormThenWeights},
+          {.versions = "1.19.2",
+           .fault = "LayerNormalization's variance is noise, or negative, where the mean is large",
+           .form = "an input that is centred first",
+           .test = "singular_cases.py:LayerNormalization",
+           .destinations = kTrainingApi,
+           .operators = {"LayerNormalization"},
+           .after_lowering = CenteredLayerNorm},
+          {.versions = "1.19.2",
+           .fault = "Gemm refuses to sum over no rows, as a weight's gradient does for an expert "
+                    "without tokens",
+           .form = "a row of zeros, where the count depends on data",
+           .test = "composite_cases.py:NonZero(chosen)",
+           .destinations = kTrainingApi,
+           .operators = {"Gemm"},
+           .after_lowering = PaddedGemm},
+      }};
+}
+
+}  // namespace onnxgrad

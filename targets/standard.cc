@@ -1,0 +1,106 @@
+// Target `standard`: pure functions, whose state goes in as inputs and comes out as outputs.
+
+#include <algorithm>
+
+#include "base/dtype.h"
+#include "optim/update.h"
+#include "targets/layout.h"
+
+namespace onnxgrad {
+namespace {
+
+// A port for something that has the type and shape of `like`.
+Port PortLike(Value like, const std::string& suffix, Value value, Role role) {
+  return {like.def()->name + suffix, value, like.type(), role, like.def()->name};
+}
+
+// Without `gradients`, they and the parameters become inputs of the model.
+void AddUpdate(Arena& arena, const Values& trainable, Values gradients, const Optimizer& optimizer,
+               Model& model) {
+  const Value rate = arena.NewInput(TensorType(DType::kFloat32, Shape()));
+  const Value step = arena.NewInput(TensorType(DType::kInt64, Shape()));
+  model.inputs.push_back(MakePort("learning_rate", rate, Role::kLearningRate));
+  model.inputs.push_back(MakePort("step", step, Role::kStep));
+  const bool stands_alone = gradients.empty();
+  Values parameters = trainable;
+  if (stands_alone) {
+    for (Value& parameter : parameters) {
+      parameter = arena.NewInput(parameter.type());
+      gradients.push_back(arena.NewInput(parameter.type()));
+    }
+  }
+
+  const std::vector<UpdatedTensor> updated = Update(optimizer, rate, step, parameters, gradients);
+  for (size_t i = 0; i < trainable.size(); ++i) {
+    const std::string& name = trainable[i].def()->name;
+    if (stands_alone) {
+      model.inputs.push_back(MakePort(name, parameters[i], Role::kParameter, name));
+      model.inputs.push_back(MakePort(name + "_grad", gradients[i], Role::kGradient, name));
+    }
+    model.outputs.push_back(
+        MakePort(name + "_next", updated[i].parameter, Role::kNextParameter, name));
+    for (const auto& [state, next] : updated[i].state) {
+      const std::string port = Text(name, "_", state);
+      const Value input = updated[i].state_inputs.at(state);
+      model.inputs.push_back({port, input, input.type(), Role::kOptimizerState, name, state});
+      model.outputs.push_back(
+          {port + "_next", next, input.type(), Role::kNextOptimizerState, name, state});
+    }
+  }
+}
+
+}  // namespace
+
+Model StandardOptimizerModel(Arena& arena, const Values& trainable, const Optimizer& optimizer) {
+  Model model{.name = "optimizer"};
+  AddUpdate(arena, trainable, {}, optimizer, model);
+  return model;
+}
+
+Model StepModel(Arena& arena, const Model& training, const Values& trainable,
+                const Optimizer& optimizer) {
+  Model model{.name = "step", .inputs = training.inputs};
+  Values gradients;
+  Ports statistics;
+  for (const Port& port : training.outputs) {
+    if (port.role == Role::kGradient) {
+      gradients.push_back(port.value);
+    } else {
+      (port.role == Role::kNextStatistic ? statistics : model.outputs).push_back(port);
+    }
+  }
+  const auto first_update = std::ssize(model.outputs);
+  AddUpdate(arena, trainable, gradients, optimizer, model);
+  const auto is_parameter = [](const Port& port) { return port.role == Role::kNextParameter; };
+  const auto states = std::stable_partition(model.outputs.begin() + first_update,
+                                            model.outputs.end(), is_parameter);
+  model.outputs.insert(states, statistics.begin(), statistics.end());
+  return model;
+}
+
+ArtifactModels LayOutForStandard(Arena& arena, const TrainingGraphs& graphs,
+                                 const std::optional<Optimizer>& optimizer) {
+  const Parameters& parameters = graphs.parameters;
+  ArtifactModels models{graphs.training, graphs.evaluation};
+  for (Model* model : models.all()) {
+    for (const Value weight : parameters.trainable)
+      model->inputs.push_back(PortLike(weight, "", weight, Role::kParameter));
+    for (const Value statistic : parameters.statistics)
+      model->inputs.push_back(PortLike(statistic, "", statistic, Role::kStatistic));
+  }
+  Ports& outputs = models.training.outputs;
+  const Values differentiated = parameters.differentiated();
+  for (size_t i = 0; i < differentiated.size(); ++i) {
+    const bool is_input = i >= parameters.trainable.size();
+    outputs.push_back(PortLike(differentiated[i], "_grad", graphs.gradients[i],
+                               is_input ? Role::kInputGradient : Role::kGradient));
+  }
+  for (size_t i = 0; i < parameters.statistics.size(); ++i) {
+    outputs.push_back(PortLike(parameters.statistics[i], "_next", graphs.updated_statistics[i],
+                               Role::kNextStatistic));
+  }
+  if (optimizer) models.optimizer = StandardOptimizerModel(arena, parameters.trainable, *optimizer);
+  return models;
+}
+
+}  // namespace onnxgrad
