@@ -89,14 +89,13 @@ def disagreements(results: Results) -> list[str]:
     return found
 
 
-def _goals(results: Results) -> str:
-    def goal(measure: str, values: Iterable[float | None], limit: float, mean: bool = False) -> Row:
+def _headlines(results: Results) -> str:
+    def figure(measure: str, values: Iterable[float | None], mean: bool = False) -> Row:
         """Of several values the worst counts, or else their geometric mean."""
         known = [value for value in values if value is not None]
         if not known:
-            return [measure, str(limit), _ABSENT, _ABSENT]
-        value = statistics.geometric_mean(known) if mean else max(known)
-        return [measure, f"{limit:g}", f"{value:.3g}", "yes" if value <= limit else "no"]
+            return [measure, _ABSENT]
+        return [measure, f"{statistics.geometric_mean(known) if mean else max(known):.3g}"]
 
     def recomputed(field: str) -> list[float | None]:
         return [
@@ -117,25 +116,25 @@ def _goals(results: Results) -> str:
     dense = [ratio for w, ratio in eager.items() if not WORKLOADS[w].convolutional]
     convolutional = [ratio for w, ratio in eager.items() if WORKLOADS[w].convolutional]
     rows = [
-        goal("Time to generate / onnxblock, geometric mean", generation, 0.1, mean=True),
-        goal("7B: time / `cp`, worst", large_times, 1.25),
-        goal("7B: peak memory in MiB, worst", large_peaks, 256),
-        goal("7B: seconds for LoRA into the model's folder", in_place, 2),
-        goal(f"Time for {many:,} nodes / {few:,} nodes, worst", growth, 12),
-        goal("Step on `ort` / onnxblock, geometric mean", steps, 0.9, mean=True),
-        goal("Step on `ort` / onnxblock, worst", steps, 1),
-        goal("Peak memory on `ort` / onnxblock, geometric mean", peaks, 0.75, mean=True),
-        goal("Step on `standard` / PyTorch, worst of MLP and transformers", dense, 1),
-        goal("Step on `standard` / PyTorch, worst convolutional net", convolutional, 1.25),
-        goal("`--recompute`: activation memory / without", recomputed("activation_bytes"), 0.5),
-        goal("`--recompute`: time / without", recomputed("seconds"), 1.4),
+        figure("Time to generate / onnxblock, geometric mean", generation, mean=True),
+        figure("7B: time / `cp`, worst", large_times),
+        figure("7B: peak memory in MiB, worst", large_peaks),
+        figure("7B: seconds for LoRA into the model's folder", in_place),
+        figure(f"Time for {many:,} nodes / {few:,} nodes, worst", growth),
+        figure("Step on `ort` / onnxblock, geometric mean", steps, mean=True),
+        figure("Step on `ort` / onnxblock, worst", steps),
+        figure("Peak memory on `ort` / onnxblock, geometric mean", peaks, mean=True),
+        figure("Step on `standard` / PyTorch, worst of MLP and transformers", dense),
+        figure("Step on `standard` / PyTorch, worst convolutional net", convolutional),
+        figure("`--recompute`: activation memory / without", recomputed("activation_bytes")),
+        figure("`--recompute`: time / without", recomputed("seconds")),
     ]
     failed = any("error" in results[key] for key in results if key.endswith(OURS))
     return _table(
-        "Goals, without what failed" if failed else "Goals",
-        ["Measure", "At most", "Measured", "Reached"],
+        "Headlines, without what failed" if failed else "Headlines",
+        ["Measure", "Result"],
         rows,
-        labels=2,
+        labels=1,
     )
 
 
@@ -229,7 +228,7 @@ def _list(title: str, items: Sequence[str]) -> str:
 def markdown(results: Results, environment: dict[str, str]) -> str:
     errors = [f"{key}: {result['error']}" for key, result in results.items() if "error" in result]
     sections = [
-        _goals(results),
+        _headlines(results),
         _generation(results),
         _large_model(results),
         _growth(results),

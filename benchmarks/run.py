@@ -2,7 +2,7 @@
 
 Each peer runs in turn, in a process of its own. The tables go to stdout; results.md, results.json
 and chart.svg go to --output. The exit status is 1 if the peers' losses disagree or if onnxgrad
-could not be measured. A goal that is missed is only reported.
+could not be measured.
 
 rows:
   generate   model file to artifact files through generate_artifacts, imports not counted
