@@ -204,7 +204,7 @@ absl::StatusOr<Manifest> ReadManifest(const std::filesystem::path& path) {
     Read(json, manifest);
     return manifest;
   } catch (const std::exception& error) {
-    return BadFile(Quote(path), " is damaged, or is no manifest of onnxgrad (",
+    return BadFile(Quote(path), " is damaged, or is no manifest of these artifacts (",
                    Printable(error.what()), "). Generate the artifacts again.");
   }
 }

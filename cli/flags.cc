@@ -103,11 +103,10 @@ template <typename Number>
 void Parse(const std::string& flag, const std::string& text, std::map<std::string, Number>& map) {
   const size_t sign = text.rfind('=');
   if (sign == std::string::npos || sign == 0)
-    throw CLI::ValidationError(flag,
-                               "'" + text + "' is not a name, '=' and a number, such as batch=8");
+    throw CLI::ValidationError(flag, "'" + text + "' is not NAME=SIZE, such as batch=8");
   const auto number = ParseNumber<Number>(flag, text.substr(sign + 1));
   const auto& [name, earlier] = *map.emplace(text.substr(0, sign), number).first;
-  if (earlier != number) throw CLI::ValidationError(flag, "'" + name + "' is given two values");
+  if (earlier != number) throw CLI::ValidationError(flag, "'" + name + "' is given two sizes");
 }
 
 template <typename Field>

@@ -43,7 +43,7 @@ Checkpoint Mixed() {
 
 std::map<std::string, std::string> Summary(const Checkpoint& checkpoint, bool with_roles) {
   std::map<std::string, std::string> summary;
-  for (const auto& [name, tensor, trainable, optimizer_state] : checkpoint.tensors) {
+  for (const auto& [name, tensor, trainable, optimizer_state, state_names] : checkpoint.tensors) {
     summary[name] = Text(TypeOf(*tensor), with_roles && !trainable ? " frozen " : " ",
                          tensor->data.Read().value());
   }

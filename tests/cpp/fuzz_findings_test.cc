@@ -8,22 +8,47 @@
 namespace onnxgrad {
 namespace {
 
-TEST(FuzzFindings, StayFixed) {
-  const std::map<std::string, absl::Status (*)(const std::string&)> targets = {
-      {"model_loader", FuzzModelLoader},
-      {"ort_checkpoint", FuzzOrtCheckpoint},
-      {"pipeline", FuzzPipeline},
-      {"safetensors", FuzzSafetensors}};
-  for (const auto& [name, target] : targets) {
-    EXPECT_TRUE(Succeeds(target(""))) << name;
-    EXPECT_TRUE(Succeeds(target(std::string(64, '\xff')))) << name;
-    std::error_code none_so_far;
-    for (const auto& finding : std::filesystem::directory_iterator(
-             SourcePath("tests/fuzz/findings/" + name), none_so_far)) {
-      EXPECT_TRUE(Succeeds(target(ReadFile(finding)))) << finding;
+using FuzzTarget = absl::Status (*)(const std::string&);
+
+FuzzTarget TargetNamed(const std::string& name) {
+  const std::map<std::string, FuzzTarget> targets = {{"model_loader", FuzzModelLoader},
+                                                     {"ort_checkpoint", FuzzOrtCheckpoint},
+                                                     {"pipeline", FuzzPipeline},
+                                                     {"safetensors", FuzzSafetensors}};
+  return targets.at(name);
+}
+
+TEST(FuzzTargets, SurviveDamageToRealFiles) {
+  constexpr size_t kPlaces = 40;
+  const std::map<std::string, std::string> files = {{"model_loader", "model.onnx"},
+                                                    {"pipeline", "model.onnx"},
+                                                    {"ort_checkpoint", "ort/trained"},
+                                                    {"safetensors", "standard/trained"}};
+  for (const auto& [name, file] : files) {
+    const std::string whole = ReadFile(SourcePath("tests/released/275ab18/" + file));
+    ASSERT_GT(whole.size(), kPlaces);
+    EXPECT_TRUE(Succeeds(TargetNamed(name)(whole))) << name;
+    for (size_t at = 0; at < whole.size(); at += whole.size() / kPlaces) {
+      std::string flipped = whole;
+      flipped[at] = static_cast<char>(~flipped[at]);
+      EXPECT_TRUE(Succeeds(TargetNamed(name)(flipped))) << name << " flipped at " << at;
+      EXPECT_TRUE(Succeeds(TargetNamed(name)(whole.substr(0, at)))) << name << " cut at " << at;
     }
   }
 }
 
+// A missing folder throws, and so does a file that is named after no target.
+TEST(FuzzFindings, StayFixed) {
+  int count = 0;
+  for (const auto& finding :
+       std::filesystem::directory_iterator(SourcePath("tests/fuzz/findings"))) {
+    const std::string name = finding.path().filename();
+    EXPECT_TRUE(Succeeds(TargetNamed(name.substr(0, name.find('-')))(ReadFile(finding)))) << name;
+    ++count;
+  }
+  EXPECT_GT(count, 0);
+}
+
 }  // namespace
+
 }  // namespace onnxgrad

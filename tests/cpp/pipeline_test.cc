@@ -6,9 +6,10 @@
 
 #include "base/limits.h"
 #include "base/text.h"
-#include "onnx/defs/parser.h"
 #include "onnxgrad/artifacts.h"
+#include "onnxgrad/manifest.h"
 #include "onnxgrad/shapes.h"
+#include "tests/cpp/model_text.h"
 #include "tests/cpp/testing.h"
 
 namespace onnxgrad {
@@ -16,38 +17,12 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr char kImports[] = R"(opset_import: ["": 21, "local": 1])";
 constexpr char kDense[] = R"(
   g (float[batch, 4] x, float[4, 3] w_dense, float[3] w_bias) => (float[batch, 3] y) {
     product = MatMul(x, w_dense)
     hidden = Add(product, w_bias)
     y = Tanh(hidden)
   })";
-
-// A model from ONNX text. The inputs whose names start with "w" become weights.
-onnx::ModelProto Parse(const std::string& text) {
-  onnx::ModelProto model;
-  const std::string whole = Text("<ir_version: 10, ", kImports, ">\n", text);
-  const auto status = onnx::OnnxParser::Parse(model, whole.c_str());
-  EXPECT_TRUE(status.IsOK()) << status.ErrorMessage();
-  onnx::GraphProto& graph = *model.mutable_graph();
-  for (const onnx::ValueInfoProto& input : std::exchange(*graph.mutable_input(), {})) {
-    if (!input.name().starts_with('w')) {
-      *graph.add_input() = input;
-      continue;
-    }
-    onnx::TensorProto& weight = *graph.add_initializer();
-    weight.set_name(input.name());
-    weight.set_data_type(onnx::TensorProto::FLOAT);
-    int64_t count = 1;
-    for (const auto& dim : input.type().tensor_type().shape().dim()) {
-      weight.add_dims(dim.dim_value());
-      count *= dim.dim_value();
-    }
-    for (int64_t i = 0; i < count; ++i) weight.add_float_data(static_cast<float>(i) + 0.5F);
-  }
-  return model;
-}
 
 Options Mse() { return {.target = Target::kStandard, .loss = LossType::kMse}; }
 
@@ -254,6 +229,31 @@ TEST(Limits, ALongChainNeedsNoDeepStack) {
   ASSERT_EQ(pthread_create(&thread, &attributes, run, nullptr), 0);
   pthread_join(thread, nullptr);
   pthread_attr_destroy(&attributes);
+}
+
+TEST(Manifest, DescribesAnUpdateRuleOfTheUsers) {
+  const ScratchFolder folder;
+  Options options = Mse();
+  options.output_directory = folder.path();
+  options.requires_grad = std::vector<std::string>{"w_dense"};
+  options.update_rule = {
+      .initial_state =
+          [](Value p) { return OptimizerState{{"rows", ZerosLike(ReduceSum(p, {1}))}}; },
+      .update =
+          [](TensorUpdate& t) {
+            const Value rows = t.state["rows"] = t.state["rows"] + ReduceSum(Abs(t.gradient), {1});
+            return t.parameter - t.learning_rate * t.gradient / rows;
+          }};
+  ASSERT_TRUE(Succeeds(GenerateArtifactsFromBytes(Parse(kDense).SerializeAsString(), options)));
+  const Manifest manifest = ReadManifest(folder / "manifest.json").value();
+  EXPECT_EQ(manifest.optimizer.at("type"), Setting("custom"));
+  const PortInfo& state = manifest.models.at("optimizer").inputs.back();
+  EXPECT_EQ(Text(state.role, " ", state.state, " of ", state.of, ": ", state.type),
+            "optimizer_state rows of w_dense: float32[4, 1]");
+  EXPECT_EQ(ToString(manifest.forward_outputs.at(0).type), "float32[batch, 3]");
+
+  options.target = Target::kOrt;
+  EXPECT_TRUE(Fails(DryRun(kDense, options), Code::kFailedPrecondition, {"--target standard"}));
 }
 
 TEST(Names, StayText) {

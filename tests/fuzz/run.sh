@@ -5,7 +5,7 @@
 #
 # BUILD_DIR is configured if it is new, with $CXX (default: clang++). The corpus grows in
 # BUILD_DIR/corpus, and the input of a finding is left in BUILD_DIR/findings. Once it is fixed, copy
-# it to tests/fuzz/findings/TARGET/, where the C++ tests replay it.
+# it to tests/fuzz/findings/ under that name, where the C++ tests replay it.
 set -euo pipefail
 
 if [[ $# -lt 2 || ! $2 =~ ^[1-9][0-9]*$ ]]; then

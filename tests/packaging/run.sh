@@ -52,6 +52,7 @@ check_wheel() {
     import_in_both_orders
   else
     echo "SKIPPING the import beside onnxruntime-training: no such venv for this Python" >&2
+    [[ -z ${ONNXGRAD_NO_SKIPS:-} ]]
   fi
 }
 

@@ -1,5 +1,14 @@
 """Settings that all Python tests share."""
 
+import os
+
 import pytest
 
 pytest.register_assert_rewrite("support")
+
+
+def pytest_sessionfinish(session):
+    """Where ONNXGRAD_NO_SKIPS is set, as in CI, a skipped test is a failure."""
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if os.environ.get("ONNXGRAD_NO_SKIPS") and reporter and reporter.stats.get("skipped"):
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED

@@ -79,7 +79,8 @@ def test_refusals_exit_with_one(model, tmp_path):
         assert process.stderr.startswith("error: ")
 
 
-def test_model_may_stand_anywhere(model):
+def test_model_may_stand_anywhere(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     options = ["--dry-run", "--loss", "mse", "--requires-grad", "w", "b"]
     reports = [run_cli(*options[:at], model, *options[at:]) for at in (0, 1, 3, len(options))]
     assert {process.returncode for process in reports} == {0}

@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -65,6 +67,25 @@ def estimate(artifacts):
     return float(number) * 1024 ** (1 + "KMG".index(unit))
 
 
+MEASURE_STEP = """
+import sys, numpy as np
+from onnxgrad.api import CheckpointState, Module
+def peak():
+    return 1024 * next(int(l.split()[1]) for l in open("/proc/self/status") if "VmHWM" in l)
+state = CheckpointState.load_checkpoint(sys.argv[1] + "/checkpoint.safetensors")
+module = Module(sys.argv[1] + "/training_model.onnx", state)
+x = np.ones((8, 1024, 96), np.float32)
+before = peak()
+module(x, x)
+print(peak() - before)
+"""
+
+
+def measured_memory(artifacts):
+    """What one step adds to the resident memory of a new process."""
+    return int(subprocess.check_output([sys.executable, "-c", MEASURE_STEP, artifacts.folder]))
+
+
 def executed_nodes(path, feeds, folder):
     """The names of the nodes in the order in which an optimizing onnxruntime runs them."""
     options = onnxruntime.SessionOptions()
@@ -99,6 +120,7 @@ def test_a_custom_rule_is_not_passed_over_by_recognition(tmp_path):
 
 def test_no_weight_is_transposed_and_no_activation_waits_for_its_shape(tmp_path):
     nodes = nodes_in(generate(transformer(), tmp_path, *MEAN_SQUARE).model("training"))
+    assert "l0_q" in {name for node in nodes for name in node.input}
     assert not [n.name for n in nodes if n.op_type == "Transpose" and n.input[0].endswith("_q")]
     assert {node.input[0] for node in nodes if node.op_type == "Shape"} <= {"x", "target"} | {
         node.output[0] for node in nodes if node.name.startswith("loss")
@@ -116,11 +138,14 @@ def test_the_runtime_finishes_each_layers_gradients_before_the_next(tmp_path):
 @pytest.mark.parametrize("make", [transformer, perceptron])
 def test_recomputation_halves_the_memory_and_keeps_the_gradients(make, tmp_path):
     pinned = [*MEAN_SQUARE, "--dim", "batch=8", "sequence=1024"]
-    sizes = [
-        estimate(generate(make(), tmp_path / str(len(more)), *pinned, *more))
+    plain, rebuilt = (
+        generate(make(), tmp_path / str(len(more)), *pinned, *more)
         for more in ([], ["--recompute"])
-    ]
+    )
+    sizes = [measured_memory(plain), measured_memory(rebuilt)]
     assert sizes[1] < sizes[0] / 2
+    for artifacts, size in zip((plain, rebuilt), sizes, strict=True):
+        assert size / 1.5 < estimate(artifacts) < 1.5 * size
 
     expected = generate(make(), tmp_path / "kept", *MEAN_SQUARE).run(FEEDS)
     artifacts = generate(make(), tmp_path / "rebuilt", *MEAN_SQUARE, "--recompute")

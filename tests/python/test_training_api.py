@@ -333,7 +333,7 @@ def test_providers(artifacts):
 
 def test_files_that_do_not_belong_together(artifacts, tmp_path):
     other = generate(build_wide(), tmp_path / "other", "--loss", "mse")
-    with pytest.raises(errors.ModelError, match="does not fit.*'A'"):
+    with pytest.raises(errors.ModelError, match="does not fit.*lacks 'W2'"):
         load(artifacts, other.folder / "checkpoint.safetensors")
     state, module, _ = load(artifacts)
     with pytest.raises(errors.ModelError, match="not the optimizer model"):

@@ -90,7 +90,7 @@ class TrainingBlock(Block):
             requires_grad=[name for name, trains in self._trains.items() if trains],
             frozen_params=[name for name, trains in self._trains.items() if not trains],
             additional_output_names=outputs[1:],
-            optimizer=_core.OPTIMIZERS["none"],
+            optimizer=_core.CHOICES["optimizer"]["none"],
             allow_unknown_frozen=True,
             allow_no_parameters=True,
             allow_input_buffers=True,
