@@ -25,7 +25,15 @@ class Forward;  // See onnxgrad/blocks.h.
 struct Report;
 
 enum class Target : uint8_t { kOrt, kStandard };
-enum class LossType : uint8_t { kNone, kCrossEntropy, kCausalLm, kMse, kL1, kBceWithLogits };
+enum class LossType : uint8_t {
+  kNone,
+  kCrossEntropy,
+  kCausalLm,
+  kMse,
+  kL1,
+  kBceWithLogits,
+  kHuber
+};
 enum class Reduction : uint8_t { kMean, kSum, kNone };  // kNone is for blocks alone.
 enum class OptimizerType : uint8_t { kNone, kAdamW, kSgd };
 enum class AdamWMode : uint8_t { kOnnxblock, kTorch };
