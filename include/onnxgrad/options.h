@@ -121,6 +121,8 @@ struct Options {
 
   // Target `standard`: an optimizer of your own, in place of `optimizer`.
   std::optional<UpdateRule> update_rule;
+
+  std::optional<double> delta;  // Of LossType::kHuber.
 };
 
 // The numbers that an option takes, with both ends included.
@@ -181,6 +183,8 @@ void ForEachOption(const auto& visit) {
       "The label to skip (default -100 and -1)");
   add(&O::label_smoothing, "label_smoothing", "--label-smoothing", "From 0 (default) to 1", "",
       {"from 0 to 1", 0, 1});
+  add(&O::delta, "delta", "--delta", "Where the Huber loss turns linear (default 1)", "",
+      kPositive);
   add(&O::reduction, "reduction", "--reduction", "Default: mean");
 
   group = "Optimizer";

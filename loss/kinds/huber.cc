@@ -8,7 +8,7 @@ namespace onnxgrad {
 namespace {
 
 absl::StatusOr<Value> Build(const LossContext& context) {
-  const double delta = 1;
+  const double delta = context.options.delta.value_or(1);
   context.settings["delta"] = delta;
   ASSIGN_OR_RETURN(const Value target, context.Target("target"));
   const Value error =
@@ -19,6 +19,6 @@ absl::StatusOr<Value> Build(const LossContext& context) {
 
 }  // namespace
 
-LossKind HuberLossKind() { return {LossType::kHuber, "huber", {"reduction"}, Build}; }
+LossKind HuberLossKind() { return {LossType::kHuber, "huber", {"delta", "reduction"}, Build}; }
 
 }  // namespace onnxgrad

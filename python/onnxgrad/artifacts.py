@@ -65,6 +65,7 @@ def generate_artifacts(
     ignore_index: int | None = None,
     label_smoothing: float | None = None,
     reduction: Literal["mean", "sum"] | None = None,
+    delta: float | None = None,
     betas: tuple[float, float] | None = None,
     eps: float | None = None,
     weight_decay: float | None = None,

@@ -5,6 +5,7 @@ import onnx
 import pytest
 import torch
 from onnxruntime.capi import onnxruntime_pybind11_state as runtime_errors
+from small_models import MLP_FEEDS, MLP_WEIGHTS, mlp
 from support import (
     assert_close,
     build_model,
@@ -212,3 +213,14 @@ def test_without_a_loss_the_first_output_is_the_loss_and_all_are_kept(tmp_path):
     results = generate(model, tmp_path, "--additional-output", "y").run({"x": normal(3, seed=1)})
     assert list(results) == ["cost", "y", "W_grad"]
     assert_close(results["W_grad"], normal(3, seed=1))
+
+
+@pytest.mark.parametrize("delta", [None, 0.3])
+def test_huber(delta, tmp_path):
+    options = [] if delta is None else ["--delta", delta]
+    results = generate(mlp(), tmp_path, "--loss", "huber", *options).run(MLP_FEEDS)
+    t = {name: torch.tensor(array).double() for name, array in (MLP_WEIGHTS | MLP_FEEDS).items()}
+    y = (t["x"] @ t["W1"].requires_grad_() + t["B1"]).tanh() @ t["W2"]
+    loss = torch.nn.functional.huber_loss(y, t["target"], delta=delta or 1)
+    assert_close(results["loss"], loss.item())
+    assert_close(results["W1_grad"], torch.autograd.grad(loss, t["W1"])[0])
