@@ -35,7 +35,7 @@ enum class LossType : uint8_t {
   kHuber
 };
 enum class Reduction : uint8_t { kMean, kSum, kNone };  // kNone is for blocks alone.
-enum class OptimizerType : uint8_t { kNone, kAdamW, kSgd };
+enum class OptimizerType : uint8_t { kNone, kAdamW, kSgd, kAdafactor };
 enum class AdamWMode : uint8_t { kOnnxblock, kTorch };
 
 // The spellings of the choices, as the CLI, Python and the manifest have them.

@@ -41,6 +41,10 @@ OPTIMIZERS = {
     "--optimizer sgd --clip-grad-norm 0.1": torch.optim.SGD,
     "--optimizer sgd --clip-grad-norm 1000": torch.optim.SGD,
     "--optimizer sgd --momentum 0.8": functools.partial(torch.optim.SGD, momentum=0.8),
+    "--optimizer adafactor": torch.optim.Adafactor,
+    "--optimizer adafactor --weight-decay 0.3": functools.partial(
+        torch.optim.Adafactor, weight_decay=0.3
+    ),
 }
 
 
