@@ -17,16 +17,6 @@ bool PlainlyDiffer(const Dim& a, const Dim& b) {
   return Differ(a, b) || (IsPolynomial(a) && IsPolynomial(b) && !Same(a, b));
 }
 
-// Whether a derivative can be infinite at finite inputs.
-bool HasPole(const Backward& n) {
-  if (n.op_type() == "Div" || n.op_type() == "Mod") return n.needs(1);
-  if (n.op_type() == "Pow") return !(n.x(1).constant_scalar() >= 1);
-  constexpr const char* kOthers[] = {"Acos",       "Acosh",        "Asin",  "Atanh", "GlobalLpPool",
-                                     "If",         "Log",          "Log1p", "Loop",  "LpPool",
-                                     "Reciprocal", "ReduceLogSum", "Sqrt"};
-  return std::ranges::count(kOthers, n.op_type()) > 0;
-}
-
 bool Fits(const Type& found, const Type& wanted, bool is_custom) {
   if (found.is_sequence != wanted.is_sequence) return false;
   if (IsTyped(found) && IsTyped(wanted) && found.dtype != wanted.dtype) return false;
@@ -127,6 +117,7 @@ void Sweep::Visit(const Node& node, const Rule& rule) {
   }
   Grads gradients = rule.apply(n);
   if (arena_.faults().size() > faults) return;
+  if (!rule.is_custom) masking_.KeepZeros(n, gradients);
   // Empty ones at the end stand for optional inputs that this node omits.
   while (!gradients.empty() && !gradients.back()) gradients.pop_back();
   if (rule.is_custom && gradients.size() > node.inputs.size()) {

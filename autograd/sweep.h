@@ -6,6 +6,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "autograd/activity.h"
+#include "autograd/masking.h"
 #include "autograd/rules.h"
 #include "ir/graph.h"
 
@@ -41,6 +42,7 @@ class Sweep {
   const Activity& activity_;
   absl::flat_hash_map<const ValueDef*, Value> gradients_;
   ValueSet past_pole_;
+  Masking masking_;
 };
 
 // The gradient of the node's output where `passes` holds, and zero elsewhere. Selecting is four

@@ -10,6 +10,12 @@
 namespace onnxgrad {
 namespace {
 
+// A root is infinitely steep at 0. Exporters spell norms, distances and deviations as roots of sums
+// of squares, and PyTorch gives those the gradient 0 there. The infinity would only turn into NaN.
+Value FlatAtZero(Value radicand, Value gradient) {
+  return Where(Equal(Widen(radicand), 0), 0, gradient);
+}
+
 Grads PowRule(Backward& n) {
   const Value x = n.x(0);
   const Value exponent = Cast(n.x(1), x.dtype());
@@ -17,8 +23,11 @@ Grads PowRule(Backward& n) {
   if (const std::optional<double> power = n.x(1).constant_scalar()) {
     const Value lowered = *power == 2 ? x : Pow(x, *power - 1);
     grads[0] = *power == 0 ? ZerosLike(n.y()) : n.dy() * (lowered * *power);
+    if (*power > 0 && *power < 1) grads[0] = FlatAtZero(x, grads[0]);
   } else if (n.needs(0)) {
-    grads[0] = Where(Equal(exponent, 0), 0, n.dy() * (exponent * Pow(x, exponent - 1)));
+    const Value is_root_of_zero = Equal(x, 0) & (exponent > 0) & (exponent < 1);
+    grads[0] =
+        Where(Equal(exponent, 0) | is_root_of_zero, 0, n.dy() * (exponent * Pow(x, exponent - 1)));
   }
   if (n.needs(1)) grads[1] = n.dy() * Where(Equal(x, 0) & (exponent >= 0), 0, n.y() * Log(x));
   return grads;
@@ -102,7 +111,7 @@ void AddElementwiseRules(Rules& rules) {
   unary("Neg", [](B n) { return -n.dy(); });
   unary("Abs", [](B n) { return n.dy() * Sign(n.x()); });
   unary("Reciprocal", [](B n) { return -n.dy() * (n.y() * n.y()); });
-  unary("Sqrt", [](B n) { return n.dy() / (2 * n.y()); });
+  unary("Sqrt", [](B n) { return FlatAtZero(n.x(), n.dy() / (2 * n.y())); });
   unary("Exp", [](B n) { return n.dy() * n.y(); });
   unary("Expm1", [](B n) { return n.dy() * (n.y() + 1); });
   unary("Log", [](B n) { return n.dy() / n.x(); });
