@@ -9,6 +9,10 @@
 namespace onnxgrad {
 namespace {
 
+// The state that a 16-bit parameter has besides the rule's: what rounding took off its last value.
+// With it, steps that are too small for 16 bits add up.
+constexpr char kRemainder[] = "remainder";
+
 // With a last axis of 1, as a pointwise convolution's weight has, onnxruntime would broadcast a
 // scalar one element at a time. So an elementwise rule gets such tensors flat.
 Value ShapedFor(const Optimizer& optimizer, Value x) {
@@ -58,9 +62,17 @@ UpdatedTensor UpdateTensor(const Optimizer& optimizer, Value rate, Value step, V
         optimizer, IsBuiltAsZeros(initial) ? input : Where(Equal(step, 1), initial, input));
   }
 
-  const OptimizerState given = update.state;
+  const bool has_remainder = wide.dtype() != parameter.dtype();
+  if (has_remainder) update.parameter = wide + update.state.extract(kRemainder).mapped();
+  OptimizerState given = update.state;
   Values before = {parameter};
-  Values after = {InPlaceOf(parameter, optimizer.rule.update(update), wide, "the parameter")};
+  const Value exact = optimizer.rule.update(update);
+  Values after = {InPlaceOf(parameter, exact, wide, "the parameter")};
+  if (has_remainder && !AnyPoisoned(after)) {
+    given[kRemainder] = update.state[kRemainder] =
+        Cast(exact, wide.dtype()) - Widen(Cast(exact, parameter.dtype()));
+  }
+  if (AnyPoisoned(after)) return {after[0]};
   for (const auto& [name, input] : updated.state_inputs) {
     before.push_back(input);
     after.push_back(
@@ -82,8 +94,14 @@ UpdatedTensor UpdateTensor(const Optimizer& optimizer, Value rate, Value step, V
 
 OptimizerState InitialState(const Optimizer& optimizer, Value parameter) {
   // The state of a 16-bit parameter is float32, in which squared gradients do not vanish.
-  return optimizer.rule.initial_state ? optimizer.rule.initial_state(Widen(parameter))
-                                      : OptimizerState();
+  const Value wide = Widen(parameter);
+  OptimizerState state =
+      optimizer.rule.initial_state ? optimizer.rule.initial_state(wide) : OptimizerState();
+  if (state.contains(kRemainder))
+    return {{kRemainder, wide.builder().Fail(Text("the name '", kRemainder,
+                                                  "' is reserved. Give that state another."))}};
+  if (wide.dtype() != parameter.dtype()) state[kRemainder] = ZerosLike(wide);
+  return state;
 }
 
 std::vector<UpdatedTensor> Update(const Optimizer& optimizer, Value learning_rate, Value step,
