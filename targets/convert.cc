@@ -217,6 +217,7 @@ absl::StatusOr<ConvertedModel> Convert(const ModelFile::Ptr& file, const Trainab
   const Values lowered = Lower(arena, model.roots(), LoweringFor(kStockOnnxRuntime, opset));
   RETURN_IF_ERROR(arena.faults().status());
   model.SetRoots(Simplify(arena, lowered, source.constants));
+  model.SetRoots(AvoidLastFaults(arena, kStockOnnxRuntime, opset, model));
   MakeNamesUnique(model);
   return SaveInPlace(model, WithRoles({opset, file->metadata()}, model), file->paths().front());
 }

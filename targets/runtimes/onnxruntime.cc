@@ -1,8 +1,10 @@
 // The faults of stock onnxruntime on the CPU.
 
 #include "base/dim.h"
+#include "blocks/barrier.h"
 #include "blocks/indexing.h"
 #include "blocks/nodes.h"
+#include "ir/rewrite.h"
 #include "onnx_io/expand.h"
 #include "targets/runtimes/explicit_padding.h"
 #include "targets/runtimes/faults.h"
@@ -24,6 +26,24 @@ std::optional<Values> DftOfFittedInput(const NodeView& n) {
   const Value axis = JoinSizes(builder, {n.x(2) ? n.x(2) : builder.Index(-2)});
   const Value x = FitAxis(n.x(), axis, JoinSizes(builder, {n.x(1)}));
   return Values{WithShape(Op("DFT", {x, Value(), n.x(2)}, n.attributes()), n.y().type().shape)};
+}
+
+// The output of each such Dropout waits for one element of its mask.
+Values ReadDropoutMasks(Arena& arena, const Model& model, int /*opset*/) {
+  ValueSet unread;
+  for (const Node* node : AllNodes(model.roots())) {
+    if (node->Is("Dropout") && IsRandom(*node)) unread.insert(node->outputs.back().def());
+    if (unread.empty() || node->Is("Shape") || node->Is("Size")) continue;
+    for (const Value input : node->inputs) unread.erase(input.def());
+  }
+  if (unread.empty()) return model.roots();
+  const auto hook = [&](const Node& node, const Node& original) -> std::optional<Values> {
+    if (!unread.contains(original.outputs.back().def())) return std::nullopt;
+    const Arena::Origin origin(node);
+    const Value element = Cast(Slice(Flat(node.outputs.back()), 0, 0, 1), DType::kFloat32);
+    return Values{LoweredBarrier(element).Hold(node.outputs[0])};
+  };
+  return Rewriter(arena, hook).Run(model.roots());
 }
 
 }  // namespace
@@ -74,6 +94,19 @@ Runtime OnnxRuntime() {
            .test = "operator_cases.py:ceil_mode=1",
            .operators = {"MaxPool", "AveragePool", "LpPool"},
            .after_lowering = DropWindowsInPadding},
+          {.versions = "1.32",
+           .fault = "the graph optimizer deletes a Dropout whose mask nobody reads, also in "
+                    "training mode",
+           .form = "an output that waits for the mask",
+           .test = "test_graph_optimizer.py:test_dropout_before_a_head_drops",
+           .destinations = kStockOnnxRuntime,
+           .last = ReadDropoutMasks},
+          {.versions = "1.32",
+           .fault = "the graph optimizer merges two Bernoulli nodes with one input",
+           .form = "RandomUniformLike and a comparison",
+           .test = "test_graph_optimizer.py:test_two_draws_stay_two",
+           .operators = {"Bernoulli"},
+           .before_lowering = Expanded},
       }};
 }
 
