@@ -72,7 +72,8 @@ std::string Weights(const char* title, const Entries& entries) {
 std::string FormatReport(const Report& report) {
   std::string text = Text("Target: ", SpellingOf(report.target), ", opset ", report.opset, "\n");
   text += Text("Loss: ", report.loss,
-               report.class_axis ? Text(", class axis ", *report.class_axis) : "", "\n");
+               report.class_axis ? Text(", class axis ", *report.class_axis) : "",
+               report.loss_note.empty() ? "" : ", ", report.loss_note, "\n");
   text += Text("Optimizer: ", report.optimizer, "\n");
   text += Text("Inputs:\n", Rows(report.inputs), "Outputs:\n", Rows(report.outputs));
   text += Weights("Trainable", report.trainable) + Weights("Frozen", report.frozen);

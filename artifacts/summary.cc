@@ -47,6 +47,14 @@ void FillReport(Generation& g) {
   report.outputs = Entries(g.graphs.training.outputs);
   report.loss = std::get<std::string>(loss.at("type"));
   if (loss.contains("class_axis")) report.class_axis = std::get<int64_t>(loss.at("class_axis"));
+  if (loss.contains("activation")) {
+    const std::string raw =
+        loss.contains("raw_scores") ? std::get<std::string>(loss.at("raw_scores")) : "";
+    report.loss_note = Text(!loss.contains("raw_scores") ? "of the probabilities from"
+                            : raw.empty() ? "of the raw scores before"
+                                          : Text("of the raw scores ", Quote(raw), " before"),
+                            " the model's ", std::get<std::string>(loss.at("activation")));
+  }
   report.optimizer = std::get<std::string>(g.manifest.optimizer.at("type"));
   report.trainable = Entries(parameters.trainable);
   report.input_gradients = Entries(parameters.inputs);
@@ -73,7 +81,7 @@ absl::Status Summarize(Generation& g) {
     const AdapterSettings lora = AdapterSettingsFrom(g.options);
     manifest.lora = {{"rank", lora.rank}, {"alpha", lora.alpha}, {"seed", lora.seed}};
   }
-  manifest.stop_gradient = g.options.stop_gradient;
+
   manifest.trainable = g.report.trainable;
   manifest.frozen = g.report.frozen;
   manifest.statistics = g.report.statistics;

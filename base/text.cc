@@ -10,6 +10,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 
 namespace onnxgrad {
 namespace {
@@ -91,6 +92,14 @@ std::string Printable(const std::string& text, bool keep_newlines) {
 std::string Quote(const std::string& name) {
   constexpr size_t kLongest = 400;
   return Text("'", Printable(name.substr(0, kLongest)), name.size() > kLongest ? "...'" : "'");
+}
+
+std::string AsArgument(const std::string& name) {
+  const auto is_plain = [](char c) {
+    return absl::ascii_isalnum(c) || absl::StrContains("_./:", c);
+  };
+  if (!name.empty() && std::ranges::all_of(name, is_plain)) return name;
+  return Text("'", absl::StrReplaceAll(Printable(name), {{"'", R"('\'')"}}), "'");
 }
 
 std::string QuoteAll(const std::vector<std::string>& names, size_t most) {

@@ -43,6 +43,9 @@ std::string Printable(const std::string& text, bool keep_newlines = false);
 // A name from a model or from the user, printable, shortened if endless, and in quotes.
 std::string Quote(const std::string& name);
 
+// The same as a word of a command line: in quotes only where a shell needs them.
+std::string AsArgument(const std::string& name);
+
 // "'a', 'b' and 3 more".
 std::string QuoteAll(const std::vector<std::string>& names, size_t most = 6);
 

@@ -59,6 +59,7 @@ absl::StatusOr<int64_t> LossContext::ChooseClassAxis(bool over_sequences) const 
                    Describe(scores), ". Choose another --loss or --loss-input.");
   }
   int64_t axis = over_sequences || rank == 1 ? rank - 1 : 1;
+  const std::optional<Probabilities> found = FindProbabilities(scores);
   if (options.class_axis) {
     axis = *options.class_axis < 0 ? *options.class_axis + rank : *options.class_axis;
     if (axis < (over_sequences ? rank - 1 : 0) || axis >= rank) {
@@ -67,6 +68,8 @@ absl::StatusOr<int64_t> LossContext::ChooseClassAxis(bool over_sequences) const 
                                     : " is no axis of ",
                      Describe(scores), ".");
     }
+  } else if (found && found->axis && !over_sequences) {
+    axis = *found->axis;
   } else if (rank == 3 && !over_sequences) {
     Shape declared = unpinned_shape(given[0].name).value_or(Shape());
     declared.resize(3);
@@ -76,8 +79,40 @@ absl::StatusOr<int64_t> LossContext::ChooseClassAxis(bool over_sequences) const 
                               axis, ". If they do not, give --class-axis ", 3 - axis, "."));
     }
   }
+  if (found && found->axis && found->axis != axis) {
+    warnings.push_back(Text("the loss takes the classes on axis ", axis, ", but the model's ",
+                            found->activation, " runs along axis ", *found->axis,
+                            ". Check the loss and its axis."));
+  }
+  if (scores.dim(axis).Is(1)) {
+    warnings.push_back(Text(
+        Describe(scores), " has one class on axis ", axis,
+        ", so this loss is always zero. For one score of yes or no, use --loss bce-with-logits."));
+  }
   settings["class_axis"] = axis;
   return axis;
+}
+
+Value LossContext::RawScores(Activation own) const {
+  const std::optional<Probabilities> found = FindProbabilities(prediction());
+  if (!found) return prediction();
+  settings["activation"] = ToString(found->activation);
+  settings["reads"] = given[0].name;
+  if (found->scores) settings["raw_scores"] = found->source.def()->name;
+  const bool is_binary = own == Activation::kSigmoid;
+  if (!found->scores) {
+    warnings.push_back(
+        Text(Quote(given[0].name), " holds probabilities from a ", found->activation,
+             ", which have no raw scores of their own. The loss is that of the probabilities, so "
+             "an example for which they round to 0 or 1 gives no gradient."));
+  } else if (is_binary != (found->activation == Activation::kSigmoid)) {
+    warnings.push_back(Text(
+        "the model ends in a ", found->activation, ", and the loss is that of its probabilities",
+        is_binary ? "" : " divided by their sum", ". The usual loss for such a model is --loss ",
+        is_binary ? "cross-entropy." : "bce-with-logits."));
+  }
+  return is_binary ? ScoresForSigmoid(*found, prediction())
+                   : ScoresForSoftmax(*found, prediction());
 }
 
 absl::StatusOr<Value> LossContext::ApplyToLabels(Value (*loss)(Value, Value,
@@ -96,7 +131,7 @@ absl::StatusOr<Value> LossContext::ApplyToLabels(Value (*loss)(Value, Value,
   if (options.ignore_index) chosen.ignored_labels = {*options.ignore_index};
   settings["ignored_labels"] = chosen.ignored_labels;
   settings["label_smoothing"] = chosen.label_smoothing;
-  return loss(prediction(), labels, chosen);
+  return loss(RawScores(Activation::kSoftmax), labels, chosen);
 }
 
 }  // namespace onnxgrad

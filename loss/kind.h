@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "ir/model.h"
+#include "loss/probabilities.h"
 #include "onnxgrad/blocks.h"
 #include "onnxgrad/manifest.h"
 
@@ -38,6 +39,10 @@ struct LossContext {
 
   // The axis of the prediction that holds the classes. A loss over sequences has them last.
   absl::StatusOr<int64_t> ChooseClassAxis(bool over_sequences) const;
+
+  // The prediction for a loss that applies this activation itself. If the model has applied one
+  // already, these are the scores before it.
+  Value RawScores(Activation own) const;
 
   // Applies a loss over labels, with the options that all such losses take.
   absl::StatusOr<Value> ApplyToLabels(Value (*loss)(Value, Value, const CrossEntropyOptions&),

@@ -38,15 +38,34 @@ absl::StatusOr<Ports> FindTensors(const ImportedModel& model, const std::vector<
   return ports;
 }
 
+// scikit-learn's classifiers hand out their probabilities as a list of maps.
+Port WithoutZipMap(Port port) {
+  const Node* node = Producer(SkipCopies(port.value));
+  return node != nullptr && node->op_type == "ZipMap"
+             ? MakePort(node->inputs[0].def()->name, node->inputs[0], port.role)
+             : port;
+}
+
 absl::StatusOr<Ports> LossInputs(const ImportedModel& model, const Options& options) {
-  if (!options.loss_inputs.empty()) return FindTensors(model, options.loss_inputs, "--loss-input");
+  if (!options.loss_inputs.empty()) {
+    ASSIGN_OR_RETURN(Ports named, FindTensors(model, options.loss_inputs, "--loss-input"));
+    if (!options.custom_loss) named[0] = WithoutZipMap(named[0]);
+    return named;
+  }
   if (options.custom_loss) return model.outputs;
   if (model.outputs.empty())
     return Refusal("the model has no output. Name a tensor with --loss-input.");
-  const bool computes_loss = options.loss == LossType::kNone && options.loss_model.empty();
-  if (computes_loss || model.outputs.size() == 1) return Ports{model.outputs[0]};
-  return Refusal("the loss reads one tensor, but the model has ",
-                 Count(model.outputs.size(), "output"), ":", ExplainOutputChoice(model.outputs));
+  if (options.loss == LossType::kNone && options.loss_model.empty()) return Ports{model.outputs[0]};
+  // A classifier's label, or any other output that holds no floats, cannot be what a loss reads.
+  Ports outputs;
+  std::ranges::transform(model.outputs, std::back_inserter(outputs), WithoutZipMap);
+  Ports floats = outputs;
+  std::erase_if(floats,
+                [](const Port& port) { return IsTyped(port.type) && !IsFloat(port.type.dtype); });
+  if (floats.size() == 1) return floats;
+  if (floats.empty() || outputs.size() == 1) return Ports{outputs[0]};
+  return Refusal("the loss reads one tensor, but the model has ", Count(outputs.size(), "output"),
+                 ":", ExplainOutputChoice(outputs));
 }
 
 bool HoldsOneFloat(const Type& type) {
@@ -63,7 +82,8 @@ absl::StatusOr<Port> ModelsOwnLoss(const Ports& given, const ImportedModel& mode
   advice += "or an ONNX file).";
   const auto scalar = std::ranges::find_if(model.outputs, HoldsOneFloat, &Port::type);
   if (scalar != model.outputs.end())
-    advice += Text(" If ", Quote(scalar->name), " is the loss, name it with --loss-input.");
+    advice += Text(" If ", Quote(scalar->name), " is the loss, give --loss-input ",
+                   AsArgument(scalar->name), ".");
   return Refusal("no --loss is given, so ",
                  options.loss_inputs.empty() ? "the first output" : "the --loss-input",
                  " must be the loss. But ", Quote(given[0].name),
@@ -157,8 +177,8 @@ absl::StatusOr<Port> BuiltInLoss(Arena& arena, const LossContext& context) {
     return BadOption(
         "a built-in --loss takes at most two --loss-input: the prediction and the target.");
   if (!IsTensor(prediction.type()) || !IsFloat(prediction.dtype())) {
-    return Refusal("the loss needs a float tensor, but gets ", Describe(prediction),
-                   ". Name the scores that lead to it with --loss-input.");
+    return Refusal("the loss needs a float tensor, but gets ", Describe(prediction), ". ",
+                   AdviseOnScoresBefore(prediction));
   }
   const Arena::Origin origin(arena, "loss", [] { return std::string("the loss"); });
   const std::vector<LossKind> kinds = AllLossKinds();
@@ -205,6 +225,7 @@ absl::StatusOr<Objective> AttachLoss(Arena& arena, ImportedModel& model,
                        : BuiltInLoss(arena, {options, given, unpinned_shape, result.inputs,
                                              objective.settings, warnings}));
   loss.role = Role::kLoss;
+  if (options.loss == LossType::kNone) WarnOfDoubleActivation(loss.value, warnings);
   objective.settings["output"] = loss.name;
   objective.settings["type"] = options.custom_loss          ? "custom"
                                : loss_model.file != nullptr ? "file"

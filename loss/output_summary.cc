@@ -5,6 +5,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "base/dtype.h"
 
 namespace onnxgrad {
 namespace {
@@ -62,7 +63,20 @@ std::string ExplainOutputChoice(const Ports& outputs) {
   };
   while (best < outputs.size() && !suits(best)) ++best;
   return Text(text, "\nSay which one the loss reads, for example: --loss-input ",
-              Printable(names[best % names.size()]), " (loss_input_names in Python).");
+              AsArgument(names[best % names.size()]));
+}
+
+std::string AdviseOnScoresBefore(Value tensor) {
+  const std::vector<const Node*> nodes = TopologicalOrder({tensor}, nullptr);
+  for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
+    for (const Value output : (*node)->outputs) {
+      if (!IsTensor(output.type()) || !IsFloat(output.dtype()) || output.def()->name.empty())
+        continue;
+      return Text("Name the scores that lead to it, for example: --loss-input ",
+                  AsArgument(output.def()->name));
+    }
+  }
+  return "No node before it computes floats, so nothing there can train. Start from another model.";
 }
 
 }  // namespace onnxgrad

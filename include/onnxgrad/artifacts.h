@@ -58,6 +58,7 @@ struct Report {
   std::vector<File> files;
   std::vector<File> referenced_files;  // The model's data files that the artifacts read in place.
   std::vector<std::string> warnings;
+  std::string loss_note;  // How the loss deals with a model that ends in probabilities.
 };
 
 absl::StatusOr<Report> GenerateArtifacts(const std::filesystem::path& model,

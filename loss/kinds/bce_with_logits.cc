@@ -28,7 +28,8 @@ LossKind BceWithLogitsLossKind() {
           {"reduction"},
           [](const LossContext& context) -> absl::StatusOr<Value> {
             ASSIGN_OR_RETURN(const Value target, context.Target("target"));
-            return BceWithLogitsLoss(context.prediction(), target, context.ChooseReduction());
+            return BceWithLogitsLoss(context.RawScores(Activation::kSigmoid), target,
+                                     context.ChooseReduction());
           }};
 }
 
