@@ -17,6 +17,15 @@ bool HasShape(Value x, Value sizes) {
   return std::ranges::equal(x.shape(), *sizes.def()->contents, Same, {}, &Element::integer);
 }
 
+// The type of the numbers that a condition was made from, as far as it can be told.
+DType ComparedType(Value condition) {
+  for (const Node* node = Producer(condition); node != nullptr && !node->inputs.empty();
+       node = Producer(node->inputs[0])) {
+    if (node->inputs[0].dtype() != DType::kBool) return node->inputs[0].dtype();
+  }
+  return DType::kUndefined;
+}
+
 Value Reduce(const char* op_type, Value x, const Ints& axes, bool keep_dims) {
   return axes.empty() ? x : Op(op_type, {x, axes}, {{"keepdims", keep_dims}});
 }
@@ -68,7 +77,18 @@ Value Tanh(Value x) { return Op("Tanh", {x}); }
 Value MatMul(Value a, Value b) { return Op("MatMul", {a, b}); }
 
 Value Where(Value condition, const Operand& if_true, const Operand& if_false) {
-  return Op("Where", {condition, if_true, if_false});
+  const auto number_in = [](const Operand& operand) -> std::optional<double> {
+    if (const auto* integer = std::get_if<int64_t>(&operand.content)) return *integer;
+    const auto* real = std::get_if<double>(&operand.content);
+    return real == nullptr ? std::nullopt : std::optional(*real);
+  };
+  if (!number_in(if_true) || !number_in(if_false) || AnyPoisoned({condition}))
+    return Op("Where", {condition, if_true, if_false});
+  const bool are_integers = std::holds_alternative<int64_t>(if_true.content) &&
+                            std::holds_alternative<int64_t>(if_false.content);
+  const DType compared = ComparedType(condition);
+  const DType dtype = IsFloat(compared) ? compared : are_integers ? DType::kInt64 : DType::kFloat32;
+  return Op("Where", {condition, condition.builder().Scalar(*number_in(if_true), dtype), if_false});
 }
 
 Value Cast(Value x, DType dtype) {

@@ -192,6 +192,8 @@ Value operator&(Value a, Value b);
 Value operator|(Value a, Value b);
 Value Not(Value x);
 Value Equal(const Operand& a, const Operand& b);
+// Between two numbers, the result has the float type that the condition compares. Without one it is
+// float32, or int64 for two integers.
 Value Where(Value condition, const Operand& if_true, const Operand& if_false);
 Value Min(const Operand& a, const Operand& b);
 Value Max(const Operand& a, const Operand& b);
