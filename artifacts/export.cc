@@ -8,6 +8,8 @@
 #include "base/output_folder.h"
 #include "checkpoint/artifact_set.h"
 #include "checkpoint/checkpoint_file.h"
+#include "checkpoint/origin.h"
+#include "checkpoint/roles.h"
 #include "ir/rewrite.h"
 #include "ir/schema.h"
 #include "onnx_io/import.h"
@@ -84,6 +86,7 @@ class ModelExport {
       if (std::ranges::count(outputs, name, &Port::name) > 0) continue;
       std::optional<Shape>& shape =
           outputs.emplace_back(MakePort(name, found->second, Role::kOutput)).type.shape;
+      if (!shape) shape = output.type.shape;
       const Shape declared = output.type.shape.value_or(Shape());
       for (size_t axis = 0; shape && axis < std::min(shape->size(), declared.size()); ++axis) {
         if (!declared[axis].is_unknown() && !declared[axis].constant())
@@ -105,6 +108,8 @@ class ModelExport {
     absl::flat_hash_map<std::string, Value> unfilled;
     for (const Port& port : eval_.inputs) unfilled[port.name] = port.value;
     Rewriter rewriter(arena_);
+    std::set<std::string> used;
+    ValueSet trained;
     for (const StoredTensor& stored : checkpoint.tensors) {
       const auto input = unfilled.extract(stored.name);
       if (input.empty() && !stored.trainable) continue;
@@ -115,24 +120,41 @@ class ModelExport {
         return misfit("it has ", type, " for ", Describe(input.mapped()));
       }
       rewriter.Substitute(input.mapped(), arena_.NewWeight(stored.tensor, stored.name));
+      used.insert(stored.name);
+      if (stored.trainable) trained.insert(input.mapped().def());
     }
     for (const PortInfo& input : EvalInputs()) {
       if (!input.of.empty() && unfilled.contains(input.name))
         return misfit("it lacks ", Quote(input.name));
     }
+    ASSIGN_OR_RETURN(report_.warnings,
+                     CheckOrigin(checkpoint, file_->metadata()[kOriginKey], used));
+    const auto is_trained = [&](const ValueDef* value) { return trained.contains(value); };
+    if (!trained.empty() && std::ranges::none_of(Needed(roots), is_trained)) {
+      report_.warnings.push_back(
+          Text("no parameter that trains reaches an output, so the export computes what the "
+               "original did. Name a tensor that depends on them with --output-name."));
+    }
     return rewriter.Run(roots);
   }
 
-  // Only a manifest tells them.
+  // With their roles, as far as the manifest or the model records them.
   std::vector<PortInfo> EvalInputs() const {
-    return set_.manifest ? set_.manifest->models.at("eval").inputs : std::vector<PortInfo>();
+    if (set_.manifest) return set_.manifest->models.at("eval").inputs;
+    Signature signature{InfoOf(eval_.inputs)};
+    return ReadRoles(file_->metadata()[kRolesKey], signature).ok() ? signature.inputs
+                                                                   : std::vector<PortInfo>();
+  }
+
+  static ValueSet Needed(const Values& roots) {
+    ValueSet needed = SetOf(roots);
+    for (const Node* node : TopologicalOrder(roots, nullptr))
+      needed.merge(SetOf(Dependencies(*node)));
+    return needed;
   }
 
   Ports Inputs(const Values& roots) const {
-    ValueSet needed = SetOf(roots);
-    for (const Node* node : TopologicalOrder(roots, nullptr)) {
-      for (const Value input : Dependencies(*node)) needed.insert(input.def());
-    }
+    ValueSet needed = Needed(roots);
     for (const PortInfo& input : EvalInputs()) {
       const auto original = eval_.values.find(input.name);
       if (input.role == Role::kInput && options_.output_names.empty() &&
@@ -144,11 +166,16 @@ class ModelExport {
     return inputs;
   }
 
-  absl::Status Write(const Model& model, int opset, const fs::path& output) {
+  absl::Status Write(const Model& model, int opset, fs::path output) {
+    // A data file must lie beside the path by which the model is opened, so then a link is
+    // replaced.
+    const bool has_data_file = options_.external_data || NeedsDataFile(model);
+    if (!has_data_file) output = FollowLinks(output);
     const std::string name = output.filename();
-    SharedWeights weights(options_.external_data || NeedsDataFile(model) ? name + ".data" : "");
+    SharedWeights weights(has_data_file ? name + ".data" : "");
     SaveOptions save_options{opset, file_->metadata()};
-    for (const char* key : {kPackedProductsKey, kRolesKey}) save_options.metadata.erase(key);
+    for (const char* key : {kPackedProductsKey, kRolesKey, kOriginKey})
+      save_options.metadata.erase(key);
     ASSIGN_OR_RETURN(SavedModel saved, SaveModel(model, save_options, weights));
 
     std::vector<OutputFile> files;

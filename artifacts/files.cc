@@ -2,10 +2,16 @@
 
 #include <algorithm>
 
+#include "artifacts/earlier_files.h"
+#include "base/dtype.h"
+#include "base/limits.h"
 #include "base/output_folder.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/file_names.h"
 #include "checkpoint/manifest.h"
+#include "checkpoint/origin.h"
+#include "parameters/adapters/choose.h"
+#include "parameters/names.h"
 #include "targets/custom_ort_optimizer.h"
 #include "targets/packed_products.h"
 
@@ -39,20 +45,45 @@ std::map<std::filesystem::path, std::string> DataInFolder(const ModelFile& sourc
   return found;
 }
 
-// The main file comes first.
-absl::StatusOr<std::vector<OutputFile>> CheckpointFiles(const Parameters& parameters,
-                                                        const Options& options) {
-  const ValueSet trainable = SetOf(parameters.trainable);
+// What a checkpoint must agree with: the weights that do not train, and the adapters' scale.
+absl::StatusOr<std::string> OriginOf(const Generation& g) {
+  ValueSet changing = SetOf(g.graphs.parameters.trainable);
+  changing.merge(SetOf(g.graphs.parameters.statistics));
+  std::vector<StoredTensor> frozen;
+  for (const Initializer& initializer : g.model.initializers) {
+    const ValueDef& weight = *initializer.value.def();
+    // Another export of the same network may give the names of small constants to other ones.
+    const bool is_incidental =
+        IsNumberedName(weight.name) && ElementCount(weight.tensor->dims) <= kMaxTrackedElements;
+    const bool is_weight = IsFloat(weight.type.dtype) || QuantizedRange(weight.type.dtype);
+    if (is_weight && !is_incidental && !changing.contains(&weight))
+      frozen.push_back({weight.name, weight.tensor});
+  }
+  const AdapterSettings lora = AdapterSettingsFrom(g.options);
+  return FormatOrigin(
+      frozen, g.options.lora.empty() ? std::nullopt : std::optional(lora.alpha / lora.rank));
+}
+
+absl::StatusOr<Checkpoint> FreshCheckpoint(const Generation& g) {
+  const ValueSet trainable = SetOf(g.graphs.parameters.trainable);
   Checkpoint checkpoint;
-  for (const Value value : parameters.stored) {
+  for (const Value value : g.graphs.parameters.stored) {
     checkpoint.tensors.push_back(
         {value.def()->name, value.def()->tensor, trainable.contains(value.def())});
-    if (options.nominal_checkpoint && value.dtype() != DType::kFloat32) {
+    if (g.options.nominal_checkpoint && value.dtype() != DType::kFloat32) {
       return Refusal(
           "--nominal-checkpoint: the runtime fills it from one float32 buffer, which cannot hold ",
           Describe(value), ". Take that tensor out of --frozen.");
     }
   }
+  ASSIGN_OR_RETURN(checkpoint.origin, OriginOf(g));
+  ASSIGN_OR_RETURN(checkpoint.untrained_mark, Fingerprint(checkpoint.tensors));
+  return checkpoint;
+}
+
+// The main file comes first.
+absl::StatusOr<std::vector<OutputFile>> CheckpointFiles(Checkpoint checkpoint,
+                                                        const Options& options) {
   std::vector<OutputFile> files;
   if (options.target == Target::kStandard) {
     ASSIGN_OR_RETURN(Pieces content, WriteSafetensors(checkpoint));
@@ -71,9 +102,11 @@ absl::StatusOr<std::vector<OutputFile>> CheckpointFiles(const Parameters& parame
 }
 
 // The models, then their data file if they have one. Describes them in the manifest.
-absl::StatusOr<std::vector<OutputFile>> ModelFiles(Generation& g) {
+absl::StatusOr<std::vector<OutputFile>> ModelFiles(Generation& g, const std::string& origin) {
   const Options& options = g.options;
   SaveOptions save_options{g.report.opset, g.files.front()->metadata()};
+  save_options.metadata.erase(kOriginKey);
+  if (!origin.empty()) save_options.metadata[kOriginKey] = origin;
   if (std::string packed = DescribePackedProducts(ValuesOf(g.model.outputs)); !packed.empty()) {
     save_options.metadata[kPackedProductsKey] = std::move(packed);
   }
@@ -103,11 +136,11 @@ absl::StatusOr<std::vector<OutputFile>> ModelFiles(Generation& g) {
 }
 
 // The manifest comes last.
-absl::StatusOr<std::vector<OutputFile>> AllFiles(Generation& g) {
-  ASSIGN_OR_RETURN(std::vector<OutputFile> files, ModelFiles(g));
+absl::StatusOr<std::vector<OutputFile>> AllFiles(Generation& g, const Checkpoint& checkpoint) {
+  ASSIGN_OR_RETURN(std::vector<OutputFile> files, ModelFiles(g, checkpoint.origin));
   const size_t returned = g.options.return_models ? files.size() : 0;
   ASSIGN_OR_RETURN(const std::vector<OutputFile> checkpoints,
-                   CheckpointFiles(g.graphs.parameters, g.options));
+                   CheckpointFiles(checkpoint, g.options));
   files.insert(files.end(), checkpoints.begin(), checkpoints.end());
   g.manifest.checkpoint = checkpoints.front().name;
   for (const OutputFile& file : files) g.manifest.files.push_back({file.name, file.content.size()});
@@ -122,49 +155,23 @@ absl::StatusOr<std::vector<OutputFile>> AllFiles(Generation& g) {
   return files;
 }
 
-// Refuses to replace a manifest.json that is another program's, such as a web app's.
-absl::Status CheckManifestIsOurs(const Options& options) {
-  const std::filesystem::path path = options.output_directory / (options.prefix + kManifestFile);
-  const absl::StatusOr<Bytes> file = Bytes::OfFile(path);
-  if (!file.ok() || !IsForeignManifest(file->Read().value_or(""))) return absl::OkStatus();
-  return Refusal(Quote(path),
-                 " was not written by onnxgrad, and would be replaced. Choose another output "
-                 "folder, or a --prefix.");
-}
-
-// Warns of files of an earlier set that the new one does not replace.
-void WarnOfStaleFiles(const Options& options, Report& report) {
-  std::vector<std::string> stale;
-  for (const char* optional : kAllArtifactFiles) {
-    const std::string name = options.prefix + optional;
-    std::error_code error;
-    if (std::ranges::count(report.files, name, &Report::File::name) == 0 &&
-        std::ranges::count(report.referenced_files, name, &Report::File::name) == 0 &&
-        std::filesystem::is_regular_file(options.output_directory / name, error)) {
-      stale.push_back(name);
-    }
-  }
-  if (stale.empty()) return;
-  report.warnings.push_back(
-      Text("the folder also holds ", QuoteAll(stale),
-           " of an earlier set, which the new one "
-           "does not use. The manifest lists the files that belong together."));
-}
-
 }  // namespace
 
 absl::Status WriteFiles(Generation& g) {
   const Options& options = g.options;
-  ASSIGN_OR_RETURN(const std::vector<OutputFile> files, AllFiles(g));
+  ASSIGN_OR_RETURN(const Checkpoint checkpoint, FreshCheckpoint(g));
+  ASSIGN_OR_RETURN(const std::vector<OutputFile> files, AllFiles(g, checkpoint));
   std::vector<std::filesystem::path> inputs;
   for (const ModelFile::Ptr& file : g.files)
     std::ranges::copy(file->paths(), std::back_inserter(inputs));
   RETURN_IF_ERROR(CheckOutputFolder(options.output_directory, files, inputs));
   RETURN_IF_ERROR(CheckManifestIsOurs(options));
   if (options.dry_run) return absl::OkStatus();
-  WarnOfStaleFiles(options, g.report);
-  return WriteOutputFolder(options.output_directory, files, options.on_progress,
-                           Sync::kIfReplacing);
+  const std::map<std::string, std::string> renamed =
+      CheckpointsToKeep(checkpoint, options, g.report);
+  WarnOfStaleFiles(options, renamed, g.report);
+  return WriteOutputFolder(options.output_directory, files, options.on_progress, Sync::kIfReplacing,
+                           renamed);
 }
 
 }  // namespace onnxgrad

@@ -7,7 +7,7 @@
 
 namespace onnxgrad {
 
-// Lists the files in the report. A dry run reads no weight, and writes nothing.
+// Lists the files in the report. A dry run writes nothing.
 absl::Status WriteFiles(Generation& g);
 
 }  // namespace onnxgrad

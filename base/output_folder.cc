@@ -123,11 +123,18 @@ class Transaction {
     for (const auto& [name, content] : files) {
       RETURN_IF_ERROR(
           WriteNewFile(staging_ / kNew / name, shown_ / name, content, syncs_, on_written));
+      // Not every file system has permissions, so a failure to set them is none of the write.
+      std::error_code ignored;
+      if (const fs::file_status earlier = fs::symlink_status(folder_ / name, ignored);
+          fs::is_regular_file(earlier)) {
+        fs::permissions(staging_ / kNew / name, earlier.permissions(), ignored);
+      }
     }
     return Tell(progress);  // The last chance to cancel, after what may have been a long fsync.
   }
 
-  absl::Status Commit(const std::vector<OutputFile>& files) {
+  absl::Status Commit(const std::vector<OutputFile>& files,
+                      const std::map<std::string, std::string>& renamed) {
     const std::string& manifest = files.back().name;
     if (files.size() == 1) {
       RETURN_IF_ERROR(Publish(manifest));
@@ -136,6 +143,7 @@ class Transaction {
       return SyncFolder();
     }
     RETURN_IF_ERROR(Retire(manifest));
+    for (const auto& [from, to] : renamed) RETURN_IF_ERROR(Rename({folder_ / from, folder_ / to}));
     RETURN_IF_ERROR(SyncFolder());
     for (size_t i = 0; i + 1 < files.size(); ++i) {
       RETURN_IF_ERROR(Retire(files[i].name));
@@ -188,7 +196,11 @@ class Transaction {
     fs::remove_all(staging_, error);  // As we hold the lock, a killed run left it.
     if (!error) fs::create_directories(staging_ / kNew, error);
     if (!error) fs::create_directories(staging_ / kOld, error);
-    return error ? CannotWrite(shown_, error.value()) : absl::OkStatus();
+    if (error) return CannotWrite(shown_, error.value());
+    // Nobody else may read a file there before it has the permissions of the one that it replaces.
+    fs::permissions(staging_ / kNew, fs::perms::group_all | fs::perms::others_all,
+                    fs::perm_options::remove, error);
+    return absl::OkStatus();
   }
 
   absl::Status CheckSpace(uint64_t needed) const {
@@ -279,14 +291,23 @@ absl::Status CheckOutputFolder(const fs::path& folder, const std::vector<OutputF
 }
 
 absl::Status WriteOutputFolder(const fs::path& folder, const std::vector<OutputFile>& files,
-                               const OnProgress& on_progress, Sync sync) {
+                               const OnProgress& on_progress, Sync sync,
+                               const std::map<std::string, std::string>& renamed) {
   RETURN_IF_ERROR(CheckOutputFolder(folder, files, SourcesOf(files)));
   if (files.empty()) return absl::OkStatus();
   ASSIGN_OR_RETURN(fs::path resolved, Resolve(folder));
   Transaction transaction(std::move(resolved), folder, on_progress);
   RETURN_IF_ERROR(transaction.Lock());
   RETURN_IF_ERROR(transaction.Stage(files, sync));
-  return transaction.Commit(files);
+  return transaction.Commit(files, renamed);
+}
+
+fs::path FollowLinks(fs::path path) {
+  constexpr int kMostLinks = 40;  // As many as Linux follows.
+  std::error_code error;
+  for (int i = 0; i < kMostLinks && fs::is_symlink(path, error); ++i)
+    path = path.parent_path() / fs::read_symlink(path, error);
+  return path;
 }
 
 fs::path SetAside(const fs::path& file) {
@@ -294,10 +315,11 @@ fs::path SetAside(const fs::path& file) {
 }
 
 absl::Status WriteFile(const fs::path& path, std::string content) {
+  const fs::path target = FollowLinks(path);
   if (!path.has_filename()) return BadOption(Quote(path), " is a folder. Give a file's path.");
-  OutputFile file{path.filename()};
+  OutputFile file{target.filename()};
   file.content.Append(std::move(content));
-  return Guarded([&] { return WriteOutputFolder(path.parent_path(), {file}, nullptr); });
+  return Guarded([&] { return WriteOutputFolder(target.parent_path(), {file}, nullptr); });
 }
 
 }  // namespace onnxgrad

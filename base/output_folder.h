@@ -5,6 +5,7 @@
 
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -33,13 +34,18 @@ enum class Sync : uint8_t { kAlways, kIfReplacing };
 
 // Creates the folder if need be. The last file is the manifest: the earlier manifest goes before
 // any file is replaced, and the new one comes after all are, so a folder with a manifest is whole.
-// A lone file is replaced in one step.
+// A lone file is replaced in one step. A new file gets the permissions of the one that it replaces.
+// Earlier files in `renamed` are kept, under their new names.
 // Waits for other writers of the folder. A failure, or a cancellation by `on_progress` (which may
 // be empty), leaves the folder as it was.
 absl::Status WriteOutputFolder(const std::filesystem::path& folder,
                                const std::vector<OutputFile>& files,
                                const std::function<bool(const Progress&)>& on_progress,
-                               Sync sync = Sync::kAlways);
+                               Sync sync = Sync::kAlways,
+                               const std::map<std::string, std::string>& renamed = {});
+
+// The file that `path` stands for, whether it exists or not.
+std::filesystem::path FollowLinks(std::filesystem::path path);
 
 // Where the earlier version of `file` lies while its set is being replaced.
 std::filesystem::path SetAside(const std::filesystem::path& file);

@@ -28,6 +28,10 @@ struct Checkpoint {
   bool nominal = false;  // Names and element types only. The `ort` format alone has this.
   std::optional<OptimizerProgress> optimizer;
   Properties properties;
+  std::string origin;  // As in CheckpointState.
+  // Only generation sets this, to the tensors' Fingerprint, and no save carries it over. So a file
+  // in which it still matches holds no training.
+  std::string untrained_mark;
 };
 
 // What that many tensors of state are called if they come without names: those of SGD or AdamW.

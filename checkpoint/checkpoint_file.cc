@@ -48,7 +48,8 @@ absl::Status Load(const fs::path& path, const CheckpointOptions& options, Checkp
   state = {.format = file.format,
            .nominal = file.content.nominal,
            .optimizer = file.content.optimizer,
-           .properties = file.content.properties};
+           .properties = file.content.properties,
+           .origin = file.content.origin};
   for (const StoredTensor& stored : file.content.tensors) {
     ASSIGN_OR_RETURN(TensorData data, IntoMemory(*stored.tensor, options));
     CheckpointParameter parameter{
@@ -61,8 +62,9 @@ absl::Status Load(const fs::path& path, const CheckpointOptions& options, Checkp
   return absl::OkStatus();
 }
 
-absl::Status Save(const CheckpointState& state, const fs::path& path,
+absl::Status Save(const CheckpointState& state, const fs::path& given,
                   const CheckpointOptions& options) {
+  const fs::path path = FollowLinks(given);
   if (!path.has_filename()) return BadOption(Quote(path), " is a folder. Give a file's path.");
   const std::string name = path.filename();
   std::vector<OutputFile> files;
@@ -81,12 +83,17 @@ absl::Status Save(const CheckpointState& state, const fs::path& path,
 }  // namespace
 
 absl::StatusOr<CheckpointFile> OpenCheckpoint(const fs::path& path) {
-  fs::path main_path = path;
-  fs::path data_path = path.string() + kDataSuffix;
+  fs::path main_path = FollowLinks(path);
+  fs::path data_path = main_path.string() + kDataSuffix;
+  // Where both files are links, as in a download cache, their targets have unrelated names.
+  if (std::error_code absent;
+      fs::is_symlink(path.string() + kDataSuffix, absent) && !fs::exists(data_path, absent))
+    data_path = path.string() + kDataSuffix;
   // Two files cannot be replaced in one step. A writer that was killed between the steps has set
   // the earlier main file aside, and perhaps its data file too.
-  if (std::error_code absent; !fs::exists(path, absent) && fs::exists(SetAside(path), absent)) {
-    main_path = SetAside(path);
+  if (std::error_code absent;
+      !fs::exists(path, absent) && fs::exists(SetAside(main_path), absent)) {
+    main_path = SetAside(main_path);
     if (fs::exists(SetAside(data_path), absent)) data_path = SetAside(data_path);
   }
   ASSIGN_OR_RETURN(const Bytes main, Bytes::OfFile(main_path));
@@ -96,8 +103,10 @@ absl::StatusOr<CheckpointFile> OpenCheckpoint(const fs::path& path) {
 }
 
 Checkpoint ViewOf(const CheckpointState& state) {
-  Checkpoint checkpoint{
-      .nominal = state.nominal, .optimizer = state.optimizer, .properties = state.properties};
+  Checkpoint checkpoint{.nominal = state.nominal,
+                        .optimizer = state.optimizer,
+                        .properties = state.properties,
+                        .origin = state.origin};
   for (const CheckpointParameter& parameter : state.parameters) {
     StoredTensor& stored = checkpoint.tensors.emplace_back(StoredTensor{
         parameter.name, ViewOf(parameter.data), parameter.trainable, {}, parameter.state_names});

@@ -82,11 +82,14 @@ class Writer {
   }
 
   flatbuffers::Offset<wire::Properties> AddProperties() {
-    if (checkpoint_.properties.empty()) return {};
+    // As a property, the origin outlasts a save by ONNX Runtime's own training API.
+    Properties properties = checkpoint_.properties;
+    if (!checkpoint_.origin.empty()) properties[kOriginKey] = checkpoint_.origin;
+    if (properties.empty()) return {};
     std::vector<flatbuffers::Offset<wire::IntProperty>> ints;
     std::vector<flatbuffers::Offset<wire::FloatProperty>> floats;
     std::vector<flatbuffers::Offset<wire::StringProperty>> strings;
-    for (const auto& [key, value] : checkpoint_.properties) {
+    for (const auto& [key, value] : properties) {
       const auto name = builder_.CreateString(key);
       if (const auto* integer = std::get_if<int64_t>(&value)) {
         ints.push_back(wire::CreateIntProperty(builder_, name, *integer));
@@ -103,7 +106,10 @@ class Writer {
   flatbuffers::Offset<wire::Tensor> AddTensor(const std::string& name, const Tensor& tensor) {
     const auto name_string = builder_.CreateString(name);
     const auto dims = builder_.CreateVector(checkpoint_.nominal ? Ints() : tensor.dims);
+    // The mark is the first tensor's description, which no other writer keeps.
+    const auto description = mark_.empty() ? 0 : builder_.CreateString(std::exchange(mark_, ""));
     wire::TensorBuilder table(builder_);
+    table.add_description(description);
     table.add_name(name_string);
     table.add_dims(dims);
     table.add_element_type(static_cast<int32_t>(tensor.dtype));
@@ -141,6 +147,7 @@ class Writer {
   };
 
   const Checkpoint& checkpoint_;
+  std::string mark_ = checkpoint_.untrained_mark;  // Until it is written.
   flatbuffers::FlatBufferBuilder builder_;
   flatbuffers::Offset<flatbuffers::Vector<uint8_t>> no_data_;
   std::vector<InlineData> inline_data_;
@@ -182,6 +189,8 @@ class Reader {
       for (const wire::Tensor* table : *tables) {
         ASSIGN_OR_RETURN(std::string name, ReadText(table->name()));
         ASSIGN_OR_RETURN(TensorPtr tensor, ReadTensor(*table, name, checkpoint.nominal));
+        if (checkpoint.tensors.empty() && table->description() != nullptr)
+          checkpoint.untrained_mark = table->description()->str();
         checkpoint.tensors.push_back({std::move(name), std::move(tensor), trainable});
       }
     }
@@ -193,6 +202,9 @@ class Reader {
       RETURN_IF_ERROR(ReadProperties(properties->ints(), checkpoint.properties));
       RETURN_IF_ERROR(ReadProperties(properties->floats(), checkpoint.properties));
       RETURN_IF_ERROR(ReadProperties(properties->strings(), checkpoint.properties));
+    }
+    if (const auto origin = checkpoint.properties.extract(kOriginKey)) {
+      if (const auto* text = std::get_if<std::string>(&origin.mapped())) checkpoint.origin = *text;
     }
     if (const auto fault = CheckTensors(checkpoint, OrtCheckpointHolds)) return Damaged(*fault);
     return checkpoint;

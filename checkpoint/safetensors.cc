@@ -3,6 +3,7 @@
 //   frozen      the names of the tensors that do not train
 //   optimizer   step, learning_rate, and state: for each parameter, the names of its state tensors
 //   properties  the user's values
+//   origin, untrained  as in struct Checkpoint
 // A float is {"float": text}, since JSON has no numbers for NaN and infinity.
 
 #include <algorithm>
@@ -151,6 +152,8 @@ Json Extras(const Checkpoint& checkpoint) {
         real != nullptr ? FloatToJson(*real)
                         : std::visit([](const auto& plain) { return Json(plain); }, value);
   }
+  if (!checkpoint.origin.empty()) extras["origin"] = checkpoint.origin;
+  if (!checkpoint.untrained_mark.empty()) extras["untrained"] = checkpoint.untrained_mark;
   return extras;
 }
 
@@ -173,6 +176,8 @@ void ApplyExtras(Json extras, Checkpoint& checkpoint) {
     std::erase_if(checkpoint.tensors,
                   [&](const StoredTensor& stored) { return !named.contains(stored.name); });
   }
+  if (extras.contains("origin")) extras["origin"].get_to(checkpoint.origin);
+  if (extras.contains("untrained")) extras["untrained"].get_to(checkpoint.untrained_mark);
   for (const auto& entry : extras["properties"].items()) {
     const Json& json = entry.value();
     auto& value = checkpoint.properties[entry.key()];

@@ -10,6 +10,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -55,6 +56,7 @@ struct CheckpointState {
   std::vector<CheckpointParameter> parameters;
   std::optional<OptimizerProgress> optimizer;  // Without it, no `optimizer_state` is saved.
   Properties properties;
+  std::string origin;  // What the artifacts record under kOriginKey. Empty if it is not known.
 };
 
 struct CheckpointOptions {
@@ -70,6 +72,19 @@ struct CheckpointOptions {
 absl::StatusOr<CheckpointState> LoadCheckpoint(const std::filesystem::path& path,
                                                const CheckpointOptions& options = {});
 
+// The key in each model's metadata_props under which it records what a checkpoint must agree with:
+// the adapters' scale, and fingerprints of the weights that do not train.
+inline constexpr char kOriginKey[] = "onnxgrad.origin";
+
+// Refuses a state that was trained on other frozen weights than the model's, or with other
+// adapters. `model_origin` is that metadata, or "" if there is none, and `used` names the tensors
+// that the model takes from a checkpoint. Returns warnings about the rest, where they cannot be
+// compared.
+absl::StatusOr<std::vector<std::string>> CheckOrigin(const CheckpointState& state,
+                                                     const std::string& model_origin,
+                                                     const std::set<std::string>& used);
+
+// Keeps the file's permissions, and follows a symbolic link.
 // Atomic: whatever stops it, LoadCheckpoint finds the earlier checkpoint or the new one, whole.
 absl::Status SaveCheckpoint(const CheckpointState& state, const std::filesystem::path& path,
                             const CheckpointOptions& options = {});

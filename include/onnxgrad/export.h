@@ -40,6 +40,7 @@ struct ExportReport {
   std::vector<Report::Entry> inputs;
   std::vector<Report::Entry> outputs;
   std::vector<Report::File> files;
+  std::vector<std::string> warnings;
 };
 
 // `artifacts` is a folder of either target, or an eval model. Weights pass through in chunks.

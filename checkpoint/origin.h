@@ -1,0 +1,30 @@
+// Tells whether a checkpoint belongs to a model, and whether it has been trained.
+
+#ifndef ONNXGRAD_CHECKPOINT_ORIGIN_H_
+#define ONNXGRAD_CHECKPOINT_ORIGIN_H_
+
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "checkpoint/checkpoint.h"
+
+namespace onnxgrad {
+
+// A hash of each tensor's name, type, shape and elements. Of a tensor above 64 KiB it takes evenly
+// spaced samples, so that generation need not read the weights.
+absl::StatusOr<std::string> Fingerprint(const std::vector<StoredTensor>& tensors);
+
+// The text for kOriginKey; "" if there is nothing to agree on. `lora_scale` is alpha / rank.
+absl::StatusOr<std::string> FormatOrigin(const std::vector<StoredTensor>& frozen,
+                                         std::optional<double> lora_scale);
+
+// As its namesake in onnxgrad/checkpoint.h.
+absl::StatusOr<std::vector<std::string>> CheckOrigin(const Checkpoint& checkpoint,
+                                                     const std::string& model_origin,
+                                                     const std::set<std::string>& used);
+
+}  // namespace onnxgrad
+
+#endif  // ONNXGRAD_CHECKPOINT_ORIGIN_H_
