@@ -5,6 +5,7 @@
 #include "absl/strings/match.h"
 #include "autograd/function_rules.h"
 #include "loss/objective.h"
+#include "parameters/constant_weights.h"
 
 namespace onnxgrad {
 namespace {
@@ -52,7 +53,7 @@ void WarnOfUnpinnedLabels(const ImportedModel& model, const std::string& pinned,
 absl::Status LoadRules(Generation& g) {
   for (const std::filesystem::path& path : g.options.custom_grads) {
     ASSIGN_OR_RETURN(g.files.emplace_back(), ModelFile::OpenBinaryOrText(path));
-    RETURN_IF_ERROR(AddFunctionRules(g.files.back(), g.custom_rules));
+    RETURN_IF_ERROR(AddFunctionRules(g.files.back(), g.custom_rules, g.report.warnings));
   }
   for (const auto& [key, rule] : g.options.gradients.rules())
     g.custom_rules.Add(key.first, key.second, rule);
@@ -62,7 +63,9 @@ absl::Status LoadRules(Generation& g) {
 
 absl::Status ReadModel(Generation& g) {
   ASSIGN_OR_RETURN(g.model, ImportModel(g.arena, g.files.front(), ImportSettings(g)));
+  TakeWeightsFromConstants(g.files.front()->proto(), g.model);
   g.record = ReadExportRecord(g.model, g.files.front()->proto());
+  g.manifest.stop_gradient = TensorsToStop(g.model, g.record, g.options);
   return absl::OkStatus();
 }
 

@@ -32,12 +32,13 @@ unsigned Destinations(const Generation& g) {
 }
 
 absl::Status AddLora(Generation& g) {
-  ASSIGN_OR_RETURN(g.adapters, AdaptModel(g.arena, g.model, g.record, g.options));
+  ASSIGN_OR_RETURN(g.adapters,
+                   AdaptModel(g.arena, g.model, g.record, g.options, g.manifest.stop_gradient));
   return absl::OkStatus();
 }
 
 absl::Status StopNamedGradients(Generation& g) {
-  ASSIGN_OR_RETURN(g.roots, StopGradients(g.arena, g.roots, g.model, g.options.stop_gradient));
+  ASSIGN_OR_RETURN(g.roots, StopGradients(g.arena, g.roots, g.model, g.manifest.stop_gradient));
   return absl::OkStatus();
 }
 
@@ -46,6 +47,14 @@ absl::Status ChooseWhatTrains(Generation& g) {
                    ChooseParameters(g.arena, *g.rules, g.model, g.record, g.adapters, g.forward,
                                     g.options, g.roots, g.report.warnings));
   return CheckRulesExist(*g.rules, g.roots[0], g.graphs.parameters.differentiated());
+}
+
+absl::Status WarnOfIdleRules(Generation& g) {
+  // A rule may serve a node that only an expansion has brought to light.
+  for (const std::string& warning :
+       DescribeIdleRules(*g.rules, g.custom_rules, {g.roots[0], g.forward.outputs[0].value}))
+    g.report.warnings.push_back(warning);
+  return absl::OkStatus();
 }
 
 absl::Status MakeEvalGraph(Generation& g) {
@@ -175,6 +184,7 @@ constexpr Pass kPasses[] = {
     {"reading the model",   CheckPinnedDims,              kLoss,                   kNothing},
     {"choosing parameters", StopNamedGradients,           kLoss,                   kStopped},
     {"choosing parameters", ChooseWhatTrains,             kStopped,                kParameters},
+    {"choosing parameters", WarnOfIdleRules,              kParameters,             kNothing},
     {"differentiating",     MakeEvalGraph,                kParameters,             kEvalGraph},
     {"differentiating",     FindComposites,               kParameters,             kComposites},
     {"differentiating",     MakeTrainingGraph,            kComposites,             kTrainingGraph},

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "autograd/activity.h"
 #include "autograd/sweep.h"
@@ -37,17 +38,22 @@ absl::Status CheckRulesExist(const Rules& rules, Value loss, const Values& sourc
     std::vector<std::string> names;
     for (const Node* node : nodes) names.push_back(node->name);
     const Node& first = *nodes.front();
-    const std::string& output = first.outputs[0].def()->name;
+    // Each of the nodes, since any one that is left would lead to this refusal again.
+    std::string outputs;
+    for (const Node* node : nodes) {
+      const bool is_named = node->outputs.size() == 1 && !node->outputs[0].def()->name.empty();
+      outputs += " " + Quote(is_named ? node->outputs[0].def()->name : node->name);
+    }
     list +=
         Text("\n- ", name, ", at node ", QuoteAll(names, 3), ": write ", Printable(first.op_type),
              "Grad in the domain ", Quote(first.domain.empty() ? "onnxgrad" : first.domain),
-             ", or use --stop-gradient ", Quote(output.empty() ? first.name : output));
+             ", or use --stop-gradient", outputs);
   }
   return BadRule("no gradient rule for ", Count(missing.size(), "operator"),
                  " between the parameters and the loss:", list,
-                 "\nGive a rule with --custom-grads (or onnxgrad.gradient in Python, "
-                 "Options::gradients in C++), stop the gradient there, or leave the parameters "
-                 "behind the node --frozen.");
+                 "\nRules come from --custom-grads, from onnxgrad.gradient in Python, or from "
+                 "Options::gradients in C++. With a stopped gradient, only the parameters after "
+                 "the node train.");
 }
 
 absl::StatusOr<Values> Differentiate(Arena& arena, const Rules& rules, Value loss,
@@ -60,6 +66,27 @@ absl::StatusOr<Values> Differentiate(Arena& arena, const Rules& rules, Value los
         Text("no gradient reached ", Describe(sources[i]), "; please report it"));
   }
   return gradients;
+}
+
+std::vector<std::string> DescribeIdleRules(const Rules& rules, const GradientRegistry& custom,
+                                           const Values& roots) {
+  std::vector<std::string> warnings;
+  if (custom.rules().empty()) return warnings;
+  std::set<GradientRegistry::Key> served;
+  std::vector<std::string> operators;
+  for (const Node* node : AllNodes(roots)) {
+    const Rule* rule = rules.Find(*node);
+    if (rule != nullptr && rule->is_custom) served.emplace(node->domain, node->op_type);
+    if (!node->generated) operators.push_back(OperatorName(*node));
+  }
+  for (const auto& [key, rule] : custom.rules()) {
+    if (!rule || served.contains(key)) continue;
+    const std::string name = OperatorName({.domain = key.first, .op_type = key.second});
+    warnings.push_back(Text("the custom gradient rule for ", Quote(name),
+                            " has no effect: the loss depends on no such node of the model.",
+                            DidYouMean(name, operators)));
+  }
+  return warnings;
 }
 
 }  // namespace onnxgrad

@@ -20,6 +20,10 @@ absl::Status CheckRulesExist(const Rules& rules, Value loss, const Values& sourc
 absl::StatusOr<Values> Differentiate(Arena& arena, const Rules& rules, Value loss,
                                      const Values& sources);
 
+// A warning for each of the `custom` rules that serves no node on which `roots` depend.
+std::vector<std::string> DescribeIdleRules(const Rules& rules, const GradientRegistry& custom,
+                                           const Values& roots);
+
 }  // namespace onnxgrad
 
 #endif  // ONNXGRAD_AUTOGRAD_DIFFERENTIATE_H_

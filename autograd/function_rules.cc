@@ -1,5 +1,7 @@
 #include "autograd/function_rules.h"
 
+#include <set>
+
 #include "ir/schema.h"
 #include "onnx_io/expand.h"
 #include "onnx_io/import.h"
@@ -50,14 +52,32 @@ Grads Apply(const ModelFile::Ptr& file, const onnx::FunctionProto& function, con
                         wanted);
 }
 
+void NoteCalls(const google::protobuf::RepeatedPtrField<onnx::NodeProto>& nodes,
+               std::set<std::string>& called) {
+  for (const onnx::NodeProto& node : nodes) {
+    called.insert(node.op_type());
+    for (const onnx::AttributeProto& attribute : node.attribute())
+      NoteCalls(attribute.g().node(), called);
+  }
+}
+
 }  // namespace
 
-absl::Status AddFunctionRules(const ModelFile::Ptr& file, GradientRegistry& registry) {
+absl::Status AddFunctionRules(const ModelFile::Ptr& file, GradientRegistry& registry,
+                              std::vector<std::string>& warnings) {
   const std::string suffix = "Grad";
+  std::set<std::string> called;  // Helpers of the rules.
+  for (const onnx::FunctionProto& function : file->proto().functions())
+    NoteCalls(function.node(), called);
   bool found = false;
   for (const onnx::FunctionProto& function : file->proto().functions()) {
     const std::string& name = function.name();
-    if (!name.ends_with(suffix) || name == suffix) continue;
+    if (!name.ends_with(suffix) || name == suffix) {
+      if (!called.contains(name))
+        warnings.push_back(Text("--custom-grads: the function ", Quote(name), " of ", file->label(),
+                                " has no effect. To make it a rule, name it <Op>Grad."));
+      continue;
+    }
     found = true;
     registry.Add(function.domain() == "onnxgrad" ? "" : function.domain(),
                  name.substr(0, name.size() - suffix.size()),

@@ -8,8 +8,10 @@
 
 namespace onnxgrad {
 
-// Adds a rule for each function of `file` that is named <Op>Grad.
-absl::Status AddFunctionRules(const ModelFile::Ptr& file, GradientRegistry& registry);
+// Adds a rule for each function of `file` that is named <Op>Grad, and warns of those that
+// neither are rules nor serve one.
+absl::Status AddFunctionRules(const ModelFile::Ptr& file, GradientRegistry& registry,
+                              std::vector<std::string>& warnings);
 
 }  // namespace onnxgrad
 

@@ -47,12 +47,16 @@ absl::StatusOr<std::vector<std::string>> ReadPatterns(
       continue;
     }
     ASSIGN_OR_RETURN(const std::string text, ReadList(entry.substr(1)));
+    const size_t earlier = patterns.size();
     for (absl::string_view line : absl::StrSplit(text, absl::ByAnyChar("\r\n"))) {
       // Where files were joined, any line may start with a byte order mark.
       absl::ConsumePrefix(&line, "\xEF\xBB\xBF");
       const std::string name(is_name(std::string(line)) ? line : absl::StripAsciiWhitespace(line));
       if (!name.empty()) patterns.push_back(name);
     }
+    if (patterns.size() == earlier)
+      return Refusal(Quote(entry),
+                     " is an empty list. Put one name on each line of that file, or leave it out.");
   }
   return patterns;
 }

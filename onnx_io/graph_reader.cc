@@ -228,6 +228,7 @@ Values GraphReader::ReadNode(const onnx::NodeProto& proto, NameScope& scope) {
   Node node{.domain = CanonicalDomain(proto.domain()), .op_type = proto.op_type()};
   node.generated = call_attributes_ != nullptr && caller_.empty();
   if (!node.generated) node.name = Text(caller_, caller_.empty() ? "" : "/", NodeName(proto));
+  node.generated |= proto.doc_string() == kLibraryNodeMark;
   const auto opset = opsets_.find(node.domain);
   node.opset = opset == opsets_.end() ? 1 : opset->second;
 

@@ -59,10 +59,16 @@ bool IsWithin(const fs::path& path, const fs::path& directory) {
   return std::ranges::mismatch(directory, path).in1 == directory.end();
 }
 
-// In a Hugging Face cache, the files under <repository>/snapshots link into <repository>/blobs.
-bool IsCacheBlob(const fs::path& file, const fs::path& directory) {
-  const fs::path blobs = file.parent_path();
-  return blobs.filename() == "blobs" && IsWithin(directory, blobs.parent_path() / "snapshots");
+// In a Hugging Face cache, the files under <cache>/<repository>/snapshots link into
+// <repository>/blobs, and those may link on into <cache>/blobs, which all repositories share.
+bool IsCacheBlob(const fs::path& file, fs::path directory) {
+  for (; directory.has_relative_path(); directory = directory.parent_path()) {
+    if (directory.filename() != "snapshots") continue;
+    const fs::path repository = directory.parent_path();
+    if (IsWithin(file, repository / "blobs") || IsWithin(file, repository.parent_path() / "blobs"))
+      return true;
+  }
+  return false;
 }
 
 // Packs the low `width` bytes of each number.
@@ -119,7 +125,18 @@ absl::StatusOr<ModelFile::Ptr> ModelFile::OpenBinaryOrText(const fs::path& path)
   ASSIGN_OR_RETURN(const std::string content, bytes.Sub(0, kLongestText).Read());
   const std::string text(absl::StripPrefix(content, "\xEF\xBB\xBF"));
   const absl::string_view start = absl::StripLeadingAsciiWhitespace(text);
-  if (!absl::StartsWith(start, "<") && !absl::StartsWith(start, "#")) return Open(path);
+  const bool is_wide =
+      text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF") || text.starts_with('\0');
+  if (!is_wide && !absl::StartsWith(start, "<") && !absl::StartsWith(start, "#")) return Open(path);
+  if (bytes.size() > kLongestText)
+    return OverLimit(Quote(path),
+                     " is text of over 16 MiB. Save the model in binary form, with onnx.save.");
+  // ONNX's parser would take a NUL for the end of the file.
+  if (const size_t nul = text.find('\0'); nul != std::string::npos) {
+    return BadFile(Quote(path), " has a NUL byte in line ",
+                   std::count(text.begin(), text.begin() + nul, '\n') + 1,
+                   ", as UTF-16 text does. Save it as UTF-8, without such bytes.");
+  }
 
   auto file = std::make_shared<ModelFile>();
   file->label_ = Quote(path);
@@ -188,6 +205,7 @@ absl::StatusOr<Bytes> ModelFile::ExternalData(const onnx::TensorProto& tensor, u
       return BadFile("its external ", entry.key(), " ", Quote(entry.value()), " is no byte count");
     }
   }
+  if (length == 0) length = size;  // As onnxruntime reads it.
   ASSIGN_OR_RETURN(const Bytes file, DataFile(location));
   Bytes data = file.Sub(offset, length);
   if (data.size() == length) return data;

@@ -11,6 +11,7 @@
 #include "ir/schedule.h"
 #include "ir/schema.h"
 #include "onnx_io/lazy_parse.h"
+#include "onnx_io/model_file.h"
 #include "onnxgrad/artifacts.h"
 
 namespace onnxgrad {
@@ -161,6 +162,7 @@ class Saver {
                                       : node.name.empty() ? node.op_type
                                                           : node.name));
     proto.set_op_type(node.op_type);
+    if (options_.marks_nodes) proto.set_doc_string(kLibraryNodeMark);
     if (!node.domain.empty()) {
       proto.set_domain(node.domain);
       opsets_[node.domain] = std::max({opsets_[node.domain], node.opset, 1});

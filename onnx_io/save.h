@@ -52,6 +52,7 @@ class SharedWeights {
 struct SaveOptions {
   int opset = 0;
   std::map<std::string, std::string> metadata;
+  bool marks_nodes = false;  // With kLibraryNodeMark.
 };
 
 struct SavedModel {

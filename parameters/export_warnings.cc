@@ -14,7 +14,7 @@ using Kind = Provenance::Kind;
 using Phrases = std::vector<std::string>;
 
 std::string Some(Phrases phrases, const char* separator = ", ") {
-  constexpr size_t kMost = 4;
+  constexpr size_t kMost = 8;
   const size_t rest = phrases.size() - std::min(phrases.size(), kMost);
   phrases.resize(phrases.size() - rest);
   return Text(absl::StrJoin(phrases, separator), rest == 0 ? "" : Text(" and ", rest, " more"));

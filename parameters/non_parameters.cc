@@ -2,60 +2,17 @@
 
 #include <algorithm>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "autograd/activity.h"
 #include "base/dim.h"
 #include "base/dtype.h"
 #include "parameters/names.h"
+#include "parameters/tables.h"
+#include "parameters/uses.h"
 
 namespace onnxgrad {
 namespace {
-
-struct Use {
-  const Node* node = nullptr;
-  size_t slot = 0;
-};
-
-// Who reads a tensor, once the operators that merely rearrange it are seen through.
-class Uses {
- public:
-  explicit Uses(const std::vector<const Node*>& nodes) {
-    for (const Node* node : nodes) {
-      for (size_t slot = 0; slot < node->inputs.size(); ++slot)
-        direct_[node->inputs[slot].def()].push_back({node, slot});
-    }
-  }
-
-  std::vector<Use> Of(Value value) const {
-    constexpr size_t kMostSteps = 256;
-    std::vector<Use> uses;
-    Values pending = {value};
-    for (size_t i = 0; i < std::min(pending.size(), kMostSteps); ++i) {
-      const auto found = direct_.find(pending[i].def());
-      if (found == direct_.end()) continue;
-      for (const Use& use : found->second) {
-        const std::string& op = use.node->op_type;
-        if (use.slot == 0 && IsOneOf(op, {"Identity", "Cast", "CastLike", "Reshape", "Transpose",
-                                          "Squeeze", "Unsqueeze", "Slice", "Expand"})) {
-          pending.push_back(use.node->outputs[0]);
-        } else if (!IsOneOf(op, {"Shape", "Size", "CastLike"})) {
-          uses.push_back(use);
-        }
-      }
-    }
-    return uses;
-  }
-
- private:
-  absl::flat_hash_map<const ValueDef*, std::vector<Use>> direct_;
-};
-
-bool IsLayerWeight(const Use& use) {
-  const std::string& op = use.node->op_type;
-  return (use.slot > 0 &&
-          IsOneOf(op, {"MatMul", "FusedMatMul", "Gemm", "FusedGemm", "Conv", "FusedConv",
-                       "ConvTranspose", "PRelu", "LSTM", "GRU", "RNN"}));
-}
 
 bool IsQuantizationScale(const Use& use) {
   const std::string& op = use.node->op_type;
@@ -118,6 +75,7 @@ bool IsMask(const Tensor& tensor, const std::vector<Use>& uses) {
 bool IsNamedAsConstant(Value weight, const std::vector<Use>& uses) {
   const std::string& name = weight.def()->name;
   if (absl::StrContains(name, "/Constant_") || name.starts_with("_inlfunc_") ||
+      name.ends_with("_buffer") ||
       IsOneOf(LeafOf(name), {"running_mean", "running_var", "inv_freq", "cos_cached", "sin_cached",
                              "masked_bias"})) {
     return true;
@@ -138,10 +96,67 @@ bool LooksLearnt(Value weight, const std::vector<Use>& uses) {
          std::ranges::any_of(uses, is_layer);
 }
 
+// Why a tensor is no parameter, and why that judgement, or the opposite one, is in doubt.
+struct Verdict {
+  std::string reason;
+  std::string doubt;
+};
+
+// tf2onnx and Paddle2ONNX store scalars with the shape [1] or [1, 1, 1, 1].
+Verdict JudgeOneNumber(Value weight, const std::vector<Use>& uses) {
+  const std::string name = absl::AsciiStrToLower(weight.def()->name);
+  const auto is_bias_of_one_output = [](const Use& use) {
+    const Node* layer = LayerOfBias(use);
+    return layer != nullptr &&
+           (layer == use.node || layer->outputs[0].dim(layer->Is("MatMul") ? -1 : 1).Is(1));
+  };
+  if (LooksLearnt(weight, uses) || absl::StrContains(name, "bias") ||
+      absl::StrContains(name, "readvariableop") || std::ranges::any_of(uses, IsLayerWeight) ||
+      std::ranges::any_of(uses, is_bias_of_one_output)) {
+    return {};
+  }
+  const auto is_bound = [](const Use& use) {
+    return IsOneOf(use.node->op_type, {"Max", "Min", "Clip", "Greater", "Less"});
+  };
+  if (std::ranges::all_of(uses, is_bound)) return {.reason = "a bound"};
+  if (absl::StrContains(name, "const")) return {.reason = "named as a buffer or constant"};
+  return {.doubt = "one number"};
+}
+
+Verdict JudgeValues(Value weight, const std::vector<Use>& uses) {
+  const Tensor& tensor = *weight.def()->tensor;
+  const bool is_layers = std::ranges::any_of(uses, IsLayerWeight);
+  if (!is_layers && IsMask(tensor, uses)) return {.reason = "mask"};
+  if (ElementCount(tensor.dims) == 1) return JudgeOneNumber(weight, uses);
+  const bool is_kernel = std::ranges::all_of(
+      uses, [](const Use& use) { return use.slot == 1 && use.node->op_type.starts_with("Conv"); });
+  const Table table =
+      RecognizeTable(tensor, /*also_columns=*/!is_layers && !LooksLearnt(weight, uses));
+  if (is_kernel && table == Table::kCounting)
+    return {.reason = "a fixed kernel that counts from 0"};
+  if (is_kernel && table == Table::kLongWaves) return {.reason = "a fixed Fourier basis or filter"};
+  return {.doubt = table == Table::kNone ? "" : "its values follow a formula"};
+}
+
+// The exporter's own word counts before the tensor's shape, name and values.
+Verdict Judge(Value weight, const std::vector<Use>& uses, const ExportRecord& record) {
+  const std::optional<bool> is_parameter = record.Of(weight).is_parameter;
+  const std::string role = RoleOf(uses);
+  if (weight.rank() == 0 && (is_parameter != true || weight.def()->baked)) {
+    const bool may_be_one = !is_parameter && record.names_only_module_tensors && role.empty() &&
+                            !uses.empty() && !IsNamedAsConstant(weight, uses);
+    return {"0-d constant", may_be_one ? "a scalar of the module" : ""};
+  }
+  if (!role.empty()) return {role};
+  if (is_parameter) return {*is_parameter ? "" : "the exporter's buffer or constant"};
+  if (IsNamedAsConstant(weight, uses)) return {"named as a buffer or constant"};
+  return uses.empty() ? Verdict() : JudgeValues(weight, uses);
+}
+
 }  // namespace
 
 NonParameters FindNonParameters(const ImportedModel& model, const ExportRecord& record,
-                                const Rules& rules, const Values& roots) {
+                                const Rules& rules, const Values& roots, Doubts& doubts) {
   const std::vector<const Node*> nodes = AllNodes(roots);
   const Uses all_uses(nodes);
   NonParameters found;
@@ -150,20 +165,11 @@ NonParameters FindNonParameters(const ImportedModel& model, const ExportRecord& 
     const Value weight = initializer.value;
     if (!IsFloat(weight.dtype())) continue;
     const std::vector<Use> uses = all_uses.Of(weight);
-    const std::optional<bool> is_parameter = record.Of(weight).is_parameter;
-    std::string reason = weight.rank() == 0 ? "0-d constant" : RoleOf(uses);
-    if (reason.empty() && is_parameter == false) reason = "the exporter's buffer or constant";
-    if (reason.empty() && !is_parameter.has_value()) {
-      if (IsNamedAsConstant(weight, uses)) {
-        reason = "named as a buffer or constant";
-      } else if (!uses.empty() && std::ranges::none_of(uses, IsLayerWeight) &&
-                 IsMask(*weight.def()->tensor, uses)) {
-        reason = "mask";
-      } else if (!LooksLearnt(weight, uses)) {
-        maybe_tables.push_back(weight);
-      }
-    }
+    const auto [reason, doubt] = Judge(weight, uses, record);
     if (!reason.empty()) found[weight.def()] = reason;
+    if (!doubt.empty()) doubts[weight.def()] = doubt;
+    if (reason.empty() && !record.Of(weight).is_parameter && !LooksLearnt(weight, uses))
+      maybe_tables.push_back(weight);
   }
 
   const auto is_wave = [](const Node& node) { return node.Is("Sin") || node.Is("Cos"); };
@@ -173,8 +179,12 @@ NonParameters FindNonParameters(const ImportedModel& model, const ExportRecord& 
   const Activity by_any_way(rules, {roots[0]}, maybe_tables);
   const Activity past_waves(rules, {roots[0]}, maybe_tables, nullptr, is_wave);
   for (const Value weight : maybe_tables) {
-    if (by_any_way.IsActive(weight) && !past_waves.IsActive(weight))
-      found[weight.def()] = "reaches the loss only through Sin or Cos";
+    if (!by_any_way.IsActive(weight) || past_waves.IsActive(weight)) continue;
+    found[weight.def()] = "reaches the loss only through Sin or Cos";
+    // Rotary frequencies follow a formula or have made-up names. Others may well be learnt.
+    const bool is_table = doubts.erase(weight.def()) > 0 || IsNumberedName(weight.def()->name);
+    if (!is_table || ElementCount(weight.def()->tensor->dims) == 1)
+      doubts[weight.def()] = "frequencies or phases";
   }
   return found;
 }

@@ -15,9 +15,12 @@ namespace onnxgrad {
 // Why each is no parameter.
 using NonParameters = absl::flat_hash_map<const ValueDef*, std::string>;
 
+// For each tensor of which the file does not tell whether it is a parameter: what it looks like.
+using Doubts = absl::flat_hash_map<const ValueDef*, std::string>;
+
 // The first of `roots` is the loss.
 NonParameters FindNonParameters(const ImportedModel& model, const ExportRecord& record,
-                                const Rules& rules, const Values& roots);
+                                const Rules& rules, const Values& roots, Doubts& doubts);
 
 }  // namespace onnxgrad
 

@@ -1,13 +1,16 @@
 #include "parameters/parameters.h"
 
 #include <algorithm>
+#include <map>
 
 #include "autograd/activity.h"
 #include "autograd/differentiate.h"
 #include "base/dtype.h"
 #include "checkpoint/checkpoint.h"
+#include "parameters/constant_weights.h"
 #include "parameters/export_warnings.h"
 #include "parameters/selection.h"
+#include "parameters/weight_products.h"
 #include "passes/running_statistics.h"
 
 namespace onnxgrad {
@@ -26,7 +29,7 @@ class Chooser {
         forward_(forward),
         options_(options),
         warnings_(warnings),
-        non_parameters_(FindNonParameters(model, record, rules, forward.roots())) {
+        non_parameters_(FindNonParameters(model, record, rules, forward.roots(), doubts_)) {
     for (const Initializer& weight : model.initializers) tensors_.push_back(weight.value);
     initializers_ = SetOf(tensors_);
     tensors_.insert(tensors_.end(), model.constants.begin(), model.constants.end());
@@ -85,6 +88,7 @@ class Chooser {
         chosen.constants.emplace_back(value, non_parameters_.at(value.def()));
       }
     }
+    WarnOfDoubts(chosen);
     return chosen;
   }
 
@@ -94,6 +98,28 @@ class Chooser {
   bool IsParameter(Value value) const {
     return initializers_.contains(value.def()) && IsFloat(value.dtype()) &&
            !non_parameters_.contains(value.def());
+  }
+
+  // Each tensor stands in the warning by name, since the user must decide for each.
+  void WarnOfDoubts(const Parameters& chosen) {
+    std::map<std::string, std::string> training;  // The names, by what makes them doubtful.
+    std::map<std::string, std::string> fixed;
+    for (const Value value : chosen.trainable) {
+      if (doubts_.contains(value.def()) && !named_.contains(value.def()))
+        training[doubts_.at(value.def())] += " " + Quote(value.def()->name);
+    }
+    for (const auto& [value, reason] : chosen.constants) {
+      if (doubts_.contains(value.def()) && ChoosesByDefault(options_))
+        fixed[doubts_.at(value.def())] += " " + Quote(value.def()->name);
+    }
+    for (const auto& [doubt, names] : training) {
+      warnings_.push_back(Text("some tensors will train that may be constants (", doubt,
+                               "). To keep them fixed, give --frozen", names, "."));
+    }
+    for (const auto& [doubt, names] : fixed) {
+      warnings_.push_back(Text("some tensors will not train that may be parameters (", doubt,
+                               "). To train them too, give --requires-grad '*'", names, "."));
+    }
   }
 
   absl::Status CheckTrainable(Value value, const ValueSet& named_frozen) const {
@@ -172,14 +198,41 @@ class Chooser {
     if (std::ranges::any_of(tensors_, [this](Value value) { return IsParameter(value); })) {
       return "every parameter is --frozen. Freeze fewer.";
     }
-    std::vector<std::string> others;
+    const std::vector<const Node*> nodes = AllNodes({loss});
+    const auto takes_adapter = [](const Node* node) {
+      const std::optional<WeightProduct> product = AsWeightProduct(*node);
+      return product && product->operand.quantized;
+    };
+    if (std::ranges::any_of(nodes, takes_adapter))
+      return "the model's weights are quantized to integers. To train adapters on them, give "
+             "--lora '*'.";
+    std::vector<std::string> floats;
     for (const Value value : tensors_) {
-      if (IsFloat(value.dtype())) others.push_back(value.def()->name);
+      if (QuantizedRange(value.dtype()) && value.rank() > 1) {
+        return Text("the model's weights, such as ", Describe(value),
+                    ", are quantized to integers in layers that take no adapters. Start from the "
+                    "float model.");
+      }
+      if (IsFloat(value.dtype()) && !value.def()->baked &&
+          Activity(rules_, {loss}, {value}).IsActive(value))
+        floats.push_back(value.def()->name);
+      if (floats.size() > 4) break;
     }
-    return Text("the model has no parameters among its initializers. Export it with its weights",
-                others.empty() ? "."
-                               : Text(", or name a constant with --requires-grad: it has ",
-                                      QuoteAll(others, 4), "."));
+    if (!floats.empty()) {
+      return Text("the model's float tensors, such as ", QuoteAll(floats, 4),
+                  ", all look like constants. To train one all the same, give --requires-grad ",
+                  Quote(floats[0]), ".");
+    }
+    const auto is_foreign = [](const Node* node) {
+      return node->domain == "ai.onnx.ml" &&
+             IsOneOf(node->op_type, {"TreeEnsemble", "TreeEnsembleClassifier",
+                                     "TreeEnsembleRegressor", "SVMClassifier", "SVMRegressor"});
+    };
+    if (const auto found = std::ranges::find_if(nodes, is_foreign); found != nodes.end()) {
+      return Text("what the model has learnt lies in the attributes of ", Describe(**found),
+                  ", which gradients cannot train. Fit it again with the library that made it.");
+    }
+    return "the model has no parameters. If its weights are inputs, export it with its weights.";
   }
 
   bool GoesIntoCheckpoint(Value frozen) {
@@ -197,6 +250,7 @@ class Chooser {
   const Model& forward_;
   const Options& options_;
   std::vector<std::string>& warnings_;
+  Doubts doubts_;
   NonParameters non_parameters_;
   Values tensors_;
   ValueSet initializers_;
@@ -246,6 +300,7 @@ absl::StatusOr<Parameters> ChooseParameters(Arena& arena, const Rules& rules,
   ASSIGN_OR_RETURN(const Values candidates, chooser.Candidates(model, adapters, training_roots));
   ASSIGN_OR_RETURN(training_roots, ExpandGradientPath(arena, rules, training_roots, candidates));
   ASSIGN_OR_RETURN(Parameters chosen, chooser.Finish(training_roots[0], candidates));
+  if (ChoosesByDefault(options)) WarnOfConstantLayers(model, warnings);
   WarnOfExportChanges(model, record, chosen.trainable, ChoosesByDefault(options), warnings);
   Values roots = forward.roots();
   roots.insert(roots.end(), training_roots.begin(), training_roots.end());

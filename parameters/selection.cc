@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/patterns.h"
+#include "passes/stop_gradient.h"
 
 namespace onnxgrad {
 namespace {
@@ -136,6 +137,24 @@ absl::StatusOr<Selections> Select(const ImportedModel& model, const ExportRecord
     return true;
   });
   return selections;
+}
+
+std::vector<std::string> TensorsToStop(const ImportedModel& model, const ExportRecord& record,
+                                       const Options& options) {
+  std::vector<std::string> tensors;
+  for (const std::string& entry : options.stop_gradient) {
+    std::vector<std::string> names = model.values.contains(entry) || entry.empty()
+                                         ? std::vector{entry}
+                                         : NamesToStop(entry, model);
+    const bool is_in_file = !names.empty();
+    for (const Initializer& weight : model.initializers) {
+      if (!is_in_file && record.IsCalled(weight.value, entry))
+        names.push_back(weight.value.def()->name);
+    }
+    if (names.empty()) names.push_back(entry);
+    std::ranges::move(names, std::back_inserter(tensors));
+  }
+  return tensors;
 }
 
 }  // namespace onnxgrad

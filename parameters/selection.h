@@ -36,6 +36,11 @@ absl::StatusOr<Selections> Select(const ImportedModel& model, const ExportRecord
                                   const NonParameters& non_parameters, const Options& options,
                                   Faults& faults, std::vector<std::string>& warnings);
 
+// The entries of --stop-gradient as names of the file's tensors, for entries that name a node, or a
+// weight as it was called before the export. The others stay as they are.
+std::vector<std::string> TensorsToStop(const ImportedModel& model, const ExportRecord& record,
+                                       const Options& options);
+
 }  // namespace onnxgrad
 
 #endif  // ONNXGRAD_PARAMETERS_SELECTION_H_

@@ -6,10 +6,6 @@
 namespace onnxgrad {
 namespace {
 
-Value Stopped(Value x) {
-  return x.builder().CustomOp(kInternalDomain, "StopGradient", {x}, {}, {x.type()})[0];
-}
-
 Values Named(const std::string& name, const ImportedModel& model,
              const std::vector<const Node*>& nodes) {
   if (const auto found = model.values.find(name); found != model.values.end())
@@ -22,10 +18,26 @@ Values Named(const std::string& name, const ImportedModel& model,
       if (node->name == name) node_outputs.push_back(output);
     }
   }
+  // The initializers of subgraphs are not among the main graph's names.
+  for (const Initializer& weight : model.initializers) {
+    if (weight.value.def()->name == name) tensors.push_back(weight.value);
+  }
   return tensors.empty() ? node_outputs : tensors;
 }
 
 }  // namespace
+
+Value Stopped(Value x) {
+  return x.builder().CustomOp(kInternalDomain, "StopGradient", {x}, {}, {x.type()})[0];
+}
+
+std::vector<std::string> NamesToStop(const std::string& name, const ImportedModel& model) {
+  std::vector<std::string> names;
+  for (const Value value : Named(name, model, AllNodes(ValuesOf(model.outputs)))) {
+    if (value && !value.def()->name.empty()) names.push_back(value.def()->name);
+  }
+  return names;
+}
 
 absl::StatusOr<Values> StopGradients(Arena& arena, const Values& roots, const ImportedModel& model,
                                      const std::vector<std::string>& names) {

@@ -69,7 +69,8 @@ absl::StatusOr<std::string> BuildModel(const std::vector<std::pair<std::string, 
 
     model.outputs.push_back(MakePort("output", roots[0], Role::kOutput));
     SharedWeights all_inline;
-    ASSIGN_OR_RETURN(const SavedModel saved, SaveModel(model, {.opset = opset}, all_inline));
+    ASSIGN_OR_RETURN(const SavedModel saved,
+                     SaveModel(model, {.opset = opset, .marks_nodes = true}, all_inline));
     ASSIGN_OR_RETURN(serialized, saved.content.Read());
     return absl::OkStatus();
   }));

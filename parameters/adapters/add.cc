@@ -8,6 +8,7 @@
 #include "base/dtype.h"
 #include "ir/rewrite.h"
 #include "onnx_io/expand.h"
+#include "passes/stop_gradient.h"
 
 namespace onnxgrad {
 namespace {
@@ -62,8 +63,9 @@ Value Update(const WeightProduct& product, const Adapter& adapter, double scale)
 
 class Adaptation {
  public:
-  Adaptation(Arena& arena, const std::vector<Adapter>& adapters, double scale)
-      : arena_(arena), scale_(scale) {
+  Adaptation(Arena& arena, const std::vector<Adapter>& adapters, double scale,
+             const std::vector<std::string>& stopped)
+      : arena_(arena), scale_(scale), stopped_(stopped) {
     for (const Adapter& adapter : adapters) adapters_[adapter.weight.def()] = &adapter;
   }
 
@@ -86,11 +88,20 @@ class Adaptation {
                                [&node] { return Text("the adapter of ", Describe(node)); });
     // A nameless copy, since the output's name passes to the sum.
     const Value base = arena_.NewNode(node, {node.outputs[0].type()})->outputs[0];
-    return Values{base + Cast(Update(*product, *adapter->second, scale_), base.dtype())};
+    Adapter used = *adapter->second;
+    const auto is_stopped = [this](Value value) {
+      return std::ranges::count(stopped_, value.def()->name) > 0;
+    };
+    if (is_stopped(used.weight) || std::ranges::any_of(product->operand.steps, is_stopped)) {
+      used.a = Stopped(used.a);
+      used.b = Stopped(used.b);
+    }
+    return Values{base + Cast(Update(*product, used, scale_), base.dtype())};
   }
 
   Arena& arena_;
   double scale_;
+  const std::vector<std::string>& stopped_;
   absl::flat_hash_map<const ValueDef*, const Adapter*> adapters_;
 };
 
@@ -117,8 +128,8 @@ Adapter MakeAdapter(const WeightProduct& product, const std::string& label,
 }
 
 Values AddAdapters(Arena& arena, const Values& roots, const std::vector<Adapter>& adapters,
-                   const AdapterSettings& settings) {
-  return Adaptation(arena, adapters, settings.alpha / static_cast<double>(settings.rank))
+                   const AdapterSettings& settings, const std::vector<std::string>& stopped) {
+  return Adaptation(arena, adapters, settings.alpha / static_cast<double>(settings.rank), stopped)
       .Run(roots, 0);
 }
 

@@ -35,9 +35,10 @@ struct Adapter {
 Adapter MakeAdapter(const WeightProduct& product, const std::string& label,
                     const AdapterSettings& settings);
 
-// Returns `roots` with the adapters at every product with their weights.
+// Returns `roots` with the adapters at every product with their weights. A product that reads its
+// weight through one of the `stopped` tensors gives the adapter no gradient either.
 Values AddAdapters(Arena& arena, const Values& roots, const std::vector<Adapter>& adapters,
-                   const AdapterSettings& settings);
+                   const AdapterSettings& settings, const std::vector<std::string>& stopped);
 
 }  // namespace onnxgrad
 

@@ -131,7 +131,8 @@ AdapterSettings AdapterSettingsFrom(const Options& options) {
 
 absl::StatusOr<std::vector<Selection::Glob>> AdaptModel(Arena& arena, ImportedModel& model,
                                                         ExportRecord& record,
-                                                        const Options& options) {
+                                                        const Options& options,
+                                                        const std::vector<std::string>& stopped) {
   std::vector<Selection::Glob> globs;
   if (options.lora.empty()) return globs;
   const auto is_name = [&](const std::string& name) { return model.values.contains(name); };
@@ -166,7 +167,7 @@ absl::StatusOr<std::vector<Selection::Glob>> AdaptModel(Arena& arena, ImportedMo
   }
 
   const std::vector<Value*> places = NamedValues(model);
-  const Values adapted = AddAdapters(arena, Current(places), adapters, settings);
+  const Values adapted = AddAdapters(arena, Current(places), adapters, settings, stopped);
   for (size_t i = 0; i < places.size(); ++i) *places[i] = adapted[i];
   RETURN_IF_ERROR(arena.faults().status());
   return globs;

@@ -15,10 +15,12 @@ namespace onnxgrad {
 AdapterSettings AdapterSettingsFrom(const Options& options);
 
 // Afterwards `model` is as if it had been exported with the adapters, which follow its other
-// initializers. Returns each pattern with the adapters that it led to.
+// initializers. Returns each pattern with the adapters that it led to. `stopped` is as for
+// AddAdapters.
 absl::StatusOr<std::vector<Selection::Glob>> AdaptModel(Arena& arena, ImportedModel& model,
                                                         ExportRecord& record,
-                                                        const Options& options);
+                                                        const Options& options,
+                                                        const std::vector<std::string>& stopped);
 
 }  // namespace onnxgrad
 

@@ -135,7 +135,11 @@ class DynamoReader {
     const bool is_quantized = plain != weight.def()->name;
     const std::vector<std::string> sources = QuotedWords(
         is_quantized ? folded_from_[plain] : ValueOr(initializer.metadata, kFoldedFrom));
-    if (kind.empty() && sources.empty()) return;
+    if (kind.empty() && sources.empty()) {
+      if (placeholders_.contains(weight.def()->name))
+        record_.weights[weight.def()].is_parameter = true;
+      return;
+    }
     Recognize();
     Provenance& provenance = record_.weights[weight.def()];
     if (!kind.empty()) {

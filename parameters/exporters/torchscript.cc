@@ -93,7 +93,7 @@ class TorchScriptReader {
   };
 
   void Recognize() {
-    record_.drops_without_trace = true;
+    record_.drops_without_trace = record_.names_only_module_tensors = true;
     record_.how_not_to_fold = "Export with do_constant_folding=False.";
   }
 
@@ -249,7 +249,9 @@ class TorchScriptReader {
 
 Exporter TorchscriptExporter() {
   return {[](const ExportedFile& file, ExportRecord& record) {
-    if (!record.names_sources) TorchScriptReader(record).Read(file.nodes);
+    if (record.names_sources) return;
+    record.names_only_module_tensors = file.proto.producer_name() == "pytorch";
+    TorchScriptReader(record).Read(file.nodes);
   }};
 }
 
