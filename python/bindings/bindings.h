@@ -7,6 +7,7 @@
 #include <pybind11/stl.h>
 
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "onnxgrad/gradients.h"
@@ -27,6 +28,9 @@ Grads CallRule(py::handle rule, Backward& node);
 
 // Text from a model, which need not be valid UTF-8.
 py::str Decode(const std::string& text);
+
+// The library's messages, with keywords in place of the flags that they name.
+py::list Reworded(const std::vector<std::string>& messages);
 
 // Throws the exception of onnxgrad.errors that goes with the status code.
 [[noreturn]] void Raise(const absl::Status& status);

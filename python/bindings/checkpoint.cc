@@ -85,8 +85,16 @@ void BindCheckpoint(py::module_& module) {
             state.parameters = std::move(parameters);
           })
       .def_readwrite("optimizer", &CheckpointState::optimizer)
-      .def_readwrite("properties", &CheckpointState::properties);
+      .def_readwrite("properties", &CheckpointState::properties)
+      .def_readwrite("origin", &CheckpointState::origin);
 
+  module.attr("ORIGIN_KEY") = std::string(kOriginKey);
+  module.def("check_origin", [](const CheckpointState& state, const std::string& model_origin,
+                                const std::set<std::string>& used) {
+    const auto warnings = CheckOrigin(state, model_origin, used);
+    if (!warnings.ok()) Raise(warnings.status());
+    return Reworded(*warnings);
+  });
   module.def("load_checkpoint", &Load);
   module.def("save_checkpoint", &Save, py::arg("state"), py::arg("path"),
              py::arg("inline_limit") = py::none());

@@ -117,6 +117,7 @@ void BindOptions(py::module_& module) {
   options.def(py::init<>());
   py::dict choices;
   py::dict groups;
+  py::dict flags;
   py::set lists;
   ForEachOption([&](auto field, const OptionInfo& info) {
     using Content = decltype(ContentOf(std::declval<Options>().*field));
@@ -127,10 +128,12 @@ void BindOptions(py::module_& module) {
       lists.add(info.keyword);
     }
     groups[info.keyword] = info.group;
+    if (info.flag != nullptr) flags[info.keyword] = info.flag;
     options.def_readwrite(info.keyword, field);
   });
   module.attr("CHOICES") = choices;
   module.attr("OPTION_GROUPS") = groups;
+  module.attr("FLAGS") = flags;
   module.attr("LIST_OPTIONS") = lists;
 
   py::class_<ShapeOptions>(module, "ShapeOptions")
@@ -164,6 +167,7 @@ void BindReport(py::module_& module) {
       .def_readonly("inputs", &Report::inputs)
       .def_readonly("outputs", &Report::outputs)
       .def_readonly("loss", &Report::loss)
+      .def_readonly("loss_note", &Report::loss_note)
       .def_readonly("class_axis", &Report::class_axis)
       .def_readonly("optimizer", &Report::optimizer)
       .def_readonly("trainable", &Report::trainable)
@@ -174,7 +178,7 @@ void BindReport(py::module_& module) {
       .def_readonly("step_memory", &Report::step_memory)
       .def_readonly("files", &Report::files)
       .def_readonly("referenced_files", &Report::referenced_files)
-      .def_readonly("warnings", &Report::warnings)
+      .def_property_readonly("warnings", [](const Report& self) { return Reworded(self.warnings); })
       .def("__str__", [](const Report& self) { return Decode(FormatReport(self)); });
 }
 

@@ -33,9 +33,16 @@ py::str Decode(const std::string& text) {
   return py::bytes(text).attr("decode")("utf-8", "backslashreplace");
 }
 
+py::list Reworded(const std::vector<std::string>& messages) {
+  const py::object reword = py::module_::import("onnxgrad._wording").attr("reword");
+  py::list reworded;
+  for (const std::string& message : messages) reworded.append(reword(Decode(message)));
+  return reworded;
+}
+
 void Raise(const absl::Status& status) {
   const py::object type = py::module_::import("onnxgrad.errors").attr(ExceptionName(status.code()));
-  py::set_error(type, Decode(std::string(status.message())));
+  py::set_error(type, py::object(Reworded({std::string(status.message())})[0]));
   throw py::error_already_set();
 }
 

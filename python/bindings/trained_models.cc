@@ -50,7 +50,9 @@ void BindTrainedModels(py::module_& module) {
       .def_readonly("checkpoint", &ExportReport::checkpoint)
       .def_readonly("inputs", &ExportReport::inputs)
       .def_readonly("outputs", &ExportReport::outputs)
-      .def_readonly("files", &ExportReport::files);
+      .def_readonly("files", &ExportReport::files)
+      .def_property_readonly("warnings",
+                             [](const ExportReport& self) { return Reworded(self.warnings); });
   module.def("convert_to_standard", &Convert);
   module.def("export_model", &Export);
 }

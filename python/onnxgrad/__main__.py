@@ -1,14 +1,23 @@
 """The `onnxgrad` command: the tools around generation."""
 
 import argparse
+import contextvars
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 
 import onnxgrad
-from onnxgrad import _export_command, _shapes_command
+from onnxgrad import _export_command, _shapes_command, _wording
 from onnxgrad.checking import _commands
 from onnxgrad.errors import Error, OptionError
+
+
+def _run(parsed: argparse.Namespace) -> None:
+    _wording.keeps_flags.set(True)
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
+        parsed.run(parsed)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -26,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Ends quietly under `| head`.
     try:
-        parsed.run(parsed)
+        contextvars.copy_context().run(_run, parsed)
     except Error as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, OptionError) else 1

@@ -254,6 +254,7 @@ class Report:
     inputs: list[Entry]
     outputs: list[Entry]
     loss: str
+    loss_note: str
     class_axis: int | None
     optimizer: str
     trainable: list[Entry]
@@ -270,9 +271,10 @@ class Report:
 class Options: ...
 class ShapeOptions: ...
 
-# By the keywords of Options' fields: the values for each spelling, and the heading in --help.
+# By the keywords of Options' fields: the values for each spelling, the heading and the flags.
 CHOICES: dict[str, dict[str, object]]
 OPTION_GROUPS: dict[str, str]
+FLAGS: dict[str, str]
 LIST_OPTIONS: set[str]
 
 _Loss: TypeAlias = Callable[[Forward], Value] | None
@@ -335,7 +337,11 @@ class CheckpointState:
     parameters: list[CheckpointParameter]
     optimizer: OptimizerProgress | None
     properties: dict[str, int | float | str]
+    origin: str
 
+ORIGIN_KEY: str
+
+def check_origin(state: CheckpointState, model_origin: str, used: set[str], /) -> list[str]: ...
 def load_checkpoint(path: Path, /) -> CheckpointState: ...
 def save_checkpoint(
     state: CheckpointState, path: Path, inline_limit: int | None = None
@@ -349,6 +355,7 @@ class ExportReport:
     inputs: list[Report.Entry]
     outputs: list[Report.Entry]
     files: list[Report.File]
+    warnings: list[str]
 
 def convert_to_standard(
     path: Path, trainable: Sequence[tuple[str, Type]], /

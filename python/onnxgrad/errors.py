@@ -41,5 +41,9 @@ class FileAccessError(Error, OSError):
     """A file cannot be read or written."""
 
 
+class CheckpointWarning(UserWarning):
+    """A checkpoint was accepted, but some of it has no effect."""
+
+
 class GenerationWarning(UserWarning):
     """The artifacts were made, but may not be what was meant."""

@@ -1,11 +1,13 @@
 """Writes a model for inference from artifacts and trained weights."""
 
+import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from onnxgrad import _core
 from onnxgrad._arguments import StrPath, as_list, as_path, assign
 from onnxgrad._core import ExportReport
+from onnxgrad.errors import CheckpointWarning
 
 if TYPE_CHECKING:
     from onnxgrad.api import CheckpointState
@@ -46,4 +48,7 @@ def export_model(
         external_data=external_data,
     )
     source = as_path("artifact_directory", artifact_directory)
-    return _core.export_model(source, as_path("output", output), options, state)
+    report = _core.export_model(source, as_path("output", output), options, state)
+    for warning in report.warnings:
+        warnings.warn(warning, CheckpointWarning, stacklevel=2)
+    return report

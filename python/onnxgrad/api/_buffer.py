@@ -55,6 +55,13 @@ def to_tensor_data(array: Array) -> _core.TensorData:
     return _core.TensorData(element_type(array.dtype), array.shape, array.ravel().view(np.uint8))
 
 
+def owning_value(array: Array, device: Device = CPU) -> OrtValue:
+    """A copy that owns its memory, which the arrays from its `numpy()` then keep alive."""
+    value = OrtValue.ortvalue_from_shape_and_type(array.shape, array.dtype, *device)
+    value.update_inplace(array)
+    return value
+
+
 class Buffer:
     """An OrtValue of fixed type and shape, which starts as zeros."""
 

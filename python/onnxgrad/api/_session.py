@@ -1,7 +1,8 @@
 """Sessions of stock onnxruntime for the models of either target, and their bindings."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import onnxruntime
 from onnxruntime import InferenceSession, OrtValue, SessionOptions
 
 from onnxgrad import _core
-from onnxgrad.api._buffer import CPU, Array, Buffer, Device
+from onnxgrad.api._buffer import CPU, Array, Buffer, Device, owning_value
 from onnxgrad.errors import Error, ModelError, OptionError, OptionTypeError
 
 Provider = str | tuple[str, Mapping[str, Any]]
@@ -19,6 +20,7 @@ Provider = str | tuple[str, Mapping[str, Any]]
 _CPU_PROVIDER = "CPUExecutionProvider"
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 _DATA_FOLDER_SINCE = (1, 21)
+_VERSION = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
 _MOST_INLINE_BYTES = 1800 << 20
 _SWITCHES = (
     # The sessions take turns. By default, one's threads would spin while the next needs the cores.
@@ -43,11 +45,13 @@ def providers_for(device: Device) -> list[Provider]:
     return [("CUDAExecutionProvider", {"device_id": device.number}), _CPU_PROVIDER]
 
 
+def _names(providers: Sequence[Provider]) -> list[str]:
+    return [provider if isinstance(provider, str) else provider[0] for provider in providers]
+
+
 def check_providers(providers: Sequence[Provider]) -> None:
-    """onnxruntime itself would fall back to the CPU, with no more than a warning."""
     available = onnxruntime.get_available_providers()
-    for provider in providers:
-        name = provider if isinstance(provider, str) else provider[0]
+    for name in _names(providers):
         if name not in available:
             raise OptionError(
                 f"this onnxruntime has no {name}, only {', '.join(available)}. Install a build "
@@ -57,33 +61,54 @@ def check_providers(providers: Sequence[Provider]) -> None:
 
 def open_session(
     model: Path | bytes,
-    options: SessionOptions,
+    options: SessionOptions | None,
     providers: Sequence[Provider],
     trainable: Sequence[tuple[str, _core.Type]] = (),
 ) -> InferenceSession:
     """Converts a file of target `ort` on the way; its optimizer model needs `trainable`."""
     label = repr(str(model)) if isinstance(model, Path) else "a generated model"
+    options, data_folder = options or default_options(), None
     if isinstance(model, Path) and (converted := _core.convert_to_standard(model, trainable)):
         model, data_folder = converted
-        if data_folder is not None:
-            model = _with_data(model, data_folder, options)
+        if data_folder is not None and _VERSION < _DATA_FOLDER_SINCE:
+            model, data_folder = _with_data(model, data_folder), None
     for switch in _SWITCHES:
         if _config_entry(options, switch) is None:
             options.add_session_config_entry(switch, "1")
     try:
-        return InferenceSession(model, options, providers=providers)
+        with _reading_data_from(data_folder, options):
+            session = InferenceSession(
+                model,
+                options,
+                providers=providers,
+                # The models of version 0.1 do not protect their Dropout nodes themselves.
+                disabled_optimizers=["EliminateDropout"],
+            )
     except Exception as error:  # onnxruntime's exceptions have no common base.
         raise ModelError(
             f"onnxruntime cannot load {label}: {error}\nRegister custom operators in "
             "`session_options`. If the operator is one of onnxruntime-training's, generate the "
             "artifacts again with onnxgrad."
         ) from error
+    # onnxruntime falls back to the CPU, with no more than a line in its log.
+    session.disable_fallback()
+    if failed := [name for name in _names(providers) if name not in session.get_providers()]:
+        raise OptionError(
+            f"{failed[0]} failed to start; onnxruntime's log above says why. Install the driver "
+            "and libraries that it needs and check its options, or choose another device or "
+            "provider."
+        )
+    return session
+
+
+def metadata_of(session: InferenceSession, key: str) -> str:
+    return str(session.get_modelmeta().custom_metadata_map.get(key, ""))
 
 
 def signature_of(session: InferenceSession, stored: set[str]) -> _core.Signature:
     """The roles of the session's inputs and outputs. `stored` names the checkpoint's tensors."""
     return _core.assign_roles(
-        session.get_modelmeta().custom_metadata_map.get(_core.ROLES_KEY, ""),
+        metadata_of(session, _core.ROLES_KEY),
         stored,
         [value.name for value in session.get_inputs()],
         [value.name for value in session.get_outputs()],
@@ -96,12 +121,21 @@ def _config_entry(options: SessionOptions, key: str) -> str | None:
     return None
 
 
-def _with_data(model: bytes, folder: Path, options: SessionOptions) -> bytes:
-    """Lets the session find the model's external data, or else puts that into the model."""
-    if tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= _DATA_FOLDER_SINCE:
-        if _config_entry(options, _DATA_FOLDER) != str(folder):
-            options.add_session_config_entry(_DATA_FOLDER, str(folder))
-        return model
+@contextlib.contextmanager
+def _reading_data_from(folder: Path | None, options: SessionOptions) -> Iterator[None]:
+    """The options may be the user's, and serve another model next, so the entry is taken back."""
+    if folder is None:
+        yield
+        return
+    before = _config_entry(options, _DATA_FOLDER) or ""
+    options.add_session_config_entry(_DATA_FOLDER, str(folder))
+    try:
+        yield
+    finally:
+        options.add_session_config_entry(_DATA_FOLDER, before)
+
+
+def _with_data(model: bytes, folder: Path) -> bytes:
     proto = onnx.load_from_string(model)
     onnx.load_external_data_for_model(proto, str(folder))
     if sum(len(tensor.raw_data) for tensor in proto.graph.initializer) > _MOST_INLINE_BYTES:
@@ -176,10 +210,9 @@ class BoundModel:
         if not self.output_names:
             return []
         values = binding.get_outputs_as_ortvaluevector()
-        outputs = [values[index] for index in range(len(self.output_names))]
-        if inputs and not arrays:
-            return [OrtValue(value) for value in outputs]
-        return [value.numpy() for value in outputs]
+        # An output that is an input or a weight shares that one's memory, so each is copied.
+        outputs = [np.array(values[index].numpy()) for index in range(len(self.output_names))]
+        return [owning_value(array) for array in outputs] if inputs and not arrays else outputs
 
     def _run_unbound(self, inputs: Sequence[Any]) -> list[Any]:
         """For strings and sequences, which onnxruntime cannot bind."""
@@ -188,7 +221,7 @@ class BoundModel:
         results = self._session.run([*self.output_names, *self._writes], feeds)
         for buffer, array in zip(self._writes.values(), results[len(self.output_names) :]):
             buffer.write(array)
-        return list(results[: len(self.output_names)])
+        return copy.deepcopy(results[: len(self.output_names)])
 
 
 def _as_array(given: Any, declared: str) -> Array:

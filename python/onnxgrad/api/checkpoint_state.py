@@ -2,6 +2,7 @@
 
 import difflib
 import numbers
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -19,7 +20,7 @@ from onnxgrad.api._buffer import (
     numpy_type,
     to_tensor_data,
 )
-from onnxgrad.errors import ModelError, OptionError, UnknownKeyError
+from onnxgrad.errors import CheckpointWarning, ModelError, OptionError, UnknownKeyError
 
 Property = int | float | str
 
@@ -37,6 +38,7 @@ class Parameter:
         # Of a nominal checkpoint, only a Module knows the shape.
         self._data = None if nominal else Buffer.from_tensor_data(stored.data)
         self._grad: Buffer | None = None
+        self._is_ignored = False  # By the latest Module.
         buffers = map(Buffer.from_tensor_data, stored.optimizer_state)
         self._optimizer_state = dict(zip(stored.state_names, buffers))
 
@@ -50,7 +52,10 @@ class Parameter:
 
     @property
     def data(self) -> Array:
-        return self._loaded().shared()
+        array = self._loaded().shared()
+        if self._is_ignored:
+            array.flags.writeable = False
+        return array
 
     @data.setter
     def data(self, value: Array) -> None:
@@ -59,15 +64,12 @@ class Parameter:
                 f"the checkpoint is nominal, so the shape of {self._name!r} is not known yet. "
                 "Create a Module first."
             )
-        array = np.asarray(value)
-        if array.shape != self._data.shape or not np.can_cast(
-            array.dtype, self._dtype, "same_kind"
-        ):
-            raise OptionError(
-                f"{self._name!r} is {self._dtype}{list(self._data.shape)}, so it cannot take "
-                f"{array.dtype}{list(array.shape)}"
+        if self._is_ignored:
+            raise ModelError(
+                f"the Module's model holds {self._name!r} as a fixed weight, so a new value would "
+                "have no effect. Generate the artifacts with target='ort' and it in frozen_params."
             )
-        self._data.write(array)
+        self._write(self._data, value)
         self._is_loaded = True
 
     @property
@@ -75,8 +77,23 @@ class Parameter:
         """The sum of the gradients since the last reset. None if frozen, or without a Module."""
         return None if self._grad is None else self._grad.shared()
 
+    @grad.setter
+    def grad(self, value: Array) -> None:
+        if self._grad is None:
+            raise ModelError(f"{self._name!r} has no gradient: it is frozen, or has no Module yet")
+        self._write(self._grad, value)
+
     def __repr__(self) -> str:
         return f"Parameter(name={self._name}, requires_grad={self._requires_grad})"
+
+    def _write(self, buffer: Buffer, value: Array) -> None:
+        array = np.asarray(value)
+        if array.shape != buffer.shape or not np.can_cast(array.dtype, self._dtype, "same_kind"):
+            raise OptionError(
+                f"{self._name!r} is {self._dtype}{list(buffer.shape)}, so it cannot take "
+                f"{array.dtype}{list(array.shape)}"
+            )
+        buffer.write(array)
 
     def _loaded(self) -> Buffer:
         if self._data is None or not self._is_loaded:
@@ -179,7 +196,7 @@ class CheckpointState:
 
     def __init__(self, stored: _core.CheckpointState) -> None:
         """Empties `stored`."""
-        self._format = stored.format
+        self._format, self._origin = stored.format, stored.origin
         self._device: Device | None = None  # The first Module decides.
         self._properties = Properties(stored.properties)
         self._progress = None
@@ -233,7 +250,7 @@ class CheckpointState:
         """Borrows the buffers, so it must be used before the next step."""
         stored = _core.CheckpointState()
         stored.format = self._format if format is None else format
-        stored.properties = dict(self._properties)
+        stored.properties, stored.origin = dict(self._properties), self._origin
         parameters = list(self._parameters._by_name.values())
         stored.nominal = bool(parameters) and not any(p._is_loaded for p in parameters)
         if with_optimizer and self._progress is not None and not stored.nominal:
@@ -242,6 +259,18 @@ class CheckpointState:
             )
         stored.parameters = [_stored_parameter(parameter, stored) for parameter in parameters]
         return stored
+
+    def _join(self, model_origin: str, used: list[Parameter]) -> None:
+        """Refuses a model with other frozen weights or adapters than the state was trained with."""
+        stored = _core.CheckpointState()
+        stored.origin, names = self._origin, {parameter.name for parameter in used}
+        others = [p for name, p in self._parameters if name not in names and p._is_loaded]
+        stored.parameters = [_stored_parameter(parameter, stored) for parameter in others]
+        for warning in _core.check_origin(stored, model_origin, names):
+            warnings.warn(warning, CheckpointWarning, stacklevel=3)
+        self._origin = model_origin or self._origin
+        for name, parameter in self._parameters:
+            parameter._is_ignored = name not in names
 
     def _settle_on(self, device: Device) -> None:
         if self._device not in (None, device):

@@ -1,7 +1,9 @@
 """Runs the training and eval models on a CheckpointState."""
 
 import functools
+import warnings
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,18 +13,18 @@ from onnxruntime import InferenceSession, OrtValue, SessionOptions
 from onnxgrad import _core
 from onnxgrad._arguments import StrPath, as_list, as_path, assign, wrong_type
 from onnxgrad.api._accumulator import Accumulator
-from onnxgrad.api._buffer import Array, Buffer, Device, element_type
+from onnxgrad.api._buffer import Array, Buffer, Device, element_type, owning_value
 from onnxgrad.api._session import (
     BoundModel,
     Provider,
     check_providers,
-    default_options,
+    metadata_of,
     open_session,
     providers_for,
     signature_of,
 )
 from onnxgrad.api.checkpoint_state import CheckpointState, Parameter
-from onnxgrad.errors import ModelError, OptionError
+from onnxgrad.errors import CheckpointWarning, Error, ModelError, OptionError
 
 _STORED_ROLES = ("parameter", "statistic", "frozen")
 
@@ -55,16 +57,18 @@ class Module:
         self.training = True
         self._state = state
         self._device = Device.parse(device)
-        self._options = default_options() if session_options is None else session_options
+        self._options = session_options
         providers = as_list("providers", providers) or providers_for(self._device)
         check_providers([*providers, *providers_for(self._device)])
 
         path = as_path("train_model_uri", train_model_uri)
+        self._stored = set(state.parameters._by_name) | _stored_by_manifest(path)
         self._session = open_session(path, self._options, providers)
         self._parameters = self._find_parameters(self._session)
         self._gradient_names = self._outputs_with_role("gradient")
         self._trainable = [p for p in self._parameters if p.name in self._gradient_names]
         self._check_trainable()
+        state._join(metadata_of(self._session, _core.ORIGIN_KEY), self._parameters)
         state._settle_on(self._device)
         self._weights = self._allocate_weights()
         self._gradients = self._allocate_gradients()
@@ -82,6 +86,13 @@ class Module:
         if eval_model_uri is not None:
             self._eval_path = as_path("eval_model_uri", eval_model_uri).absolute()
             session = open_session(self._eval_path, self._options, providers)
+            if metadata_of(session, _core.ORIGIN_KEY) != metadata_of(
+                self._session, _core.ORIGIN_KEY
+            ):
+                raise ModelError(
+                    "eval_model_uri has other frozen weights or adapters than train_model_uri. "
+                    "Give the two models of one set of artifacts."
+                )
             weights = {p.name: _allocated(p._data) for p in self._find_parameters(session)}
             self._eval_step = BoundModel(session, weights, {})
 
@@ -120,10 +131,7 @@ class Module:
         dtype = self._common_type(trainable_only)
         parts = [parameter._loaded().view().ravel() for parameter in self._chosen(trainable_only)]
         flat = np.concatenate(parts) if parts else np.zeros(0, dtype)
-        # It owns its memory, which the arrays from its `numpy()` then keep alive.
-        value = OrtValue.ortvalue_from_shape_and_type(flat.shape, dtype, *self._device)
-        value.update_inplace(flat)
-        return value
+        return owning_value(flat, self._device)
 
     def copy_buffer_to_parameters(
         self, buffer: OrtValue | Array, trainable_only: bool = True
@@ -157,7 +165,9 @@ class Module:
         options = _core.ExportOptions()
         assign(options, output_names=names)
         path = as_path("inference_model_uri", inference_model_uri)
-        _core.export_model(self._eval_path, path, options, self._state._as_stored())
+        report = _core.export_model(self._eval_path, path, options, self._state._as_stored())
+        for warning in report.warnings:
+            warnings.warn(warning, CheckpointWarning, stacklevel=2)
 
     def _train(self, inputs: Sequence[Any]) -> list[Any]:
         if self._overwrites_gradients or not self._gradients:
@@ -174,7 +184,8 @@ class Module:
     @functools.cached_property
     def _accumulation(self) -> tuple[BoundModel, Accumulator]:
         """Only those who accumulate pay for a second set of gradients."""
-        accumulator = Accumulator(self._gradients, self._device, self._options.intra_op_num_threads)
+        threads = self._options.intra_op_num_threads if self._options else 0
+        accumulator = Accumulator(self._gradients, self._device, threads)
         return self._bind_train_step(accumulator.addends), accumulator
 
     def _bind_train_step(self, gradients: dict[str, Buffer]) -> BoundModel:
@@ -208,7 +219,7 @@ class Module:
         return next(iter(examples), np.dtype(np.float32))
 
     def _signature(self, session: InferenceSession) -> _core.Signature:
-        return signature_of(session, set(self._state.parameters._by_name))
+        return signature_of(session, self._stored)
 
     def _outputs_with_role(self, role: str) -> dict[str, str]:
         """The training model's outputs, by the tensors that they belong to."""
@@ -258,6 +269,16 @@ class Module:
                 weight = self._weights[parameter.name]
                 parameter._grad = Buffer(weight.shape, weight.dtype, self._device)
         return {p.name: _allocated(p._grad) for p in self._trainable}
+
+
+def _stored_by_manifest(model: Path) -> set[str]:
+    """The models of version 0.1 do not say which inputs a checkpoint must supply, but this does."""
+    try:
+        name = model.name.removesuffix("training_model.onnx") + "manifest.json"
+        listed = _core.read_manifest(model.with_name(name)).models["training"]
+    except (Error, ValueError):
+        return set()
+    return {p.name for p in listed.inputs if p.role in _STORED_ROLES and listed.file == model.name}
 
 
 def _fits(shape: Sequence[Any], declared: Sequence[Any]) -> bool:

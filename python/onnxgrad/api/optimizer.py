@@ -75,18 +75,25 @@ class Optimizer:
         return self._progress.learning_rate
 
     def _state_of(self, parameter: Parameter, wanted: dict[str, NodeArg]) -> dict[str, Buffer]:
-        if not parameter._optimizer_state and self._progress.step == 0:
-            parameter._optimizer_state = {
-                name: Buffer(value.shape, declared_type(value), self._module._device)
-                for name, value in wanted.items()
-            }
-        found = {name: list(buffer.shape) for name, buffer in parameter._optimizer_state.items()}
-        if wanted and found != {name: value.shape for name, value in wanted.items()}:
+        held = parameter._optimizer_state
+        if not wanted and held.keys() == {"momentum"} and not held["momentum"].view().any():
+            held = {}  # onnxruntime-training saves these zeros for its SGD, which has no state.
+        is_fresh = not held and self._progress.step == 0
+        # A 16-bit weight's remainder may start at zero at any step, and version 0.1 saved none.
+        state = {
+            name: held.get(name) or Buffer(value.shape, declared_type(value), self._module._device)
+            for name, value in wanted.items()
+        }
+        differs = (held.keys() ^ wanted.keys()) - {"remainder"} or any(
+            list(state[name].shape) != value.shape for name, value in wanted.items()
+        )
+        if differs and not is_fresh:
             raise ModelError(
                 f"the checkpoint's state for {parameter.name!r} is that of another optimizer. To "
                 "change optimizers, save the checkpoint without optimizer state, and load that."
             )
-        return parameter._optimizer_state
+        parameter._optimizer_state = state
+        return state
 
 
 def _type_of(buffer: Buffer) -> _core.Type:
