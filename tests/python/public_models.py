@@ -78,6 +78,13 @@ def _zeros(*shape):
     return np.zeros(shape, np.float32)
 
 
+def _page():
+    """White, with a line of marks. In mere noise the detector is certain that there is no text."""
+    page = np.ones((1, 3, 64, 128), np.float32)
+    page[..., 24:40, 16:112] = np.sign(normal(8, 48)).repeat(2, 0).repeat(2, 1)
+    return page
+
+
 def _sound(*shape):
     return 0.1 * normal(*shape)
 
@@ -114,7 +121,7 @@ MODELS = {
         "rapidocr_onnxruntime/models/ch_PP-OCRv4_det_infer.onnx",
         "d2a7720d45a54257",
         _BCE,
-        (normal(1, 3, 64, 64),),
+        (_page(),),
         probabilities=True,
         trains=["conv2d_*.[wb]_0", *_PADDLE_SCALES],
         fixed=_PADDLE_CONSTANTS,
@@ -273,6 +280,7 @@ MODELS = {
         "mse",
         # The first and the last scale are those of its noise.
         (_integers(3, 60, 1, 6), np.array([6]), np.array([0, 1, 0], np.float32)),
+        learning_rate=1e-7,
     ),
     "basic_pitch": PublicModel(
         "basic-pitch==0.4.0",

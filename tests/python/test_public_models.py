@@ -39,7 +39,7 @@ class Trial:
         y, axis = self.outputs[self.prediction], self.model.class_axis
         if self.model.loss == "cross-entropy":
             return np.argsort(y, axis).take(-2, axis)
-        return np.asarray(y**2 if self.model.probabilities else y + 1)
+        return np.asarray(y**2 if self.model.probabilities else y / 2)
 
     def true_loss(self, outputs):
         y = outputs[self.prediction].astype(np.float64)
