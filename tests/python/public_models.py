@@ -280,7 +280,7 @@ MODELS = {
         "mse",
         # The first and the last scale are those of its noise.
         (_integers(3, 60, 1, 6), np.array([6]), np.array([0, 1, 0], np.float32)),
-        learning_rate=1e-7,
+        learning_rate=1e-8,
     ),
     "basic_pitch": PublicModel(
         "basic-pitch==0.4.0",
