@@ -1,10 +1,14 @@
 """`onnxgrad verify` and `onnxgrad compare`."""
 
 import argparse
+import contextlib
+import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from onnxgrad.checking import Verdict, compare, verify
+from onnxgrad.errors import Error, OptionError
 
 _EXIT_CODES = {Verdict.AGREES: 0, Verdict.DISAGREES: 1, Verdict.UNDECIDED: 3}
 
@@ -64,6 +68,29 @@ def _show_progress(done: int, total: int) -> None:
     print(f"\rchecked {done} of {total}" if done < total else "\r\033[K", end="", file=sys.stderr)
 
 
+def _with_flags(text: object) -> str:
+    """The library's messages name keywords, in backquotes."""
+    keyword = r"`(dim|inputs|model|parameters|stop_gradient)`"
+    return re.sub(keyword, lambda found: "--" + found[1].replace("_", "-"), str(text))
+
+
+@contextlib.contextmanager
+def _errors_for_a_shell() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise Error("interrupted") from None
+    except Error as error:
+        raise (OptionError if isinstance(error, OptionError) else Error)(
+            _with_flags(error)
+        ) from error
+    except Exception as error:  # The files may come from anywhere, and be invalid in any way.
+        raise Error(
+            f"the check failed with {error!r}. See whether onnx.checker accepts the models."
+        ) from error
+
+
+@_errors_for_a_shell()
 def _run_verify(flags: argparse.Namespace) -> None:
     findings = verify(
         flags.directory,
@@ -75,11 +102,12 @@ def _run_verify(flags: argparse.Namespace) -> None:
         seed=flags.seed,
         on_progress=_show_progress if sys.stderr.isatty() else None,
     )
-    print(findings)
+    print(_with_flags(findings))
     if not findings:
         sys.exit(_EXIT_CODES[findings.verdict])
 
 
+@_errors_for_a_shell()
 def _run_compare(flags: argparse.Namespace) -> None:
     findings = compare(
         flags.a,

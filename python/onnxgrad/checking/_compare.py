@@ -1,6 +1,7 @@
 """Runs two models on the same inputs, and finds where they part."""
 
 import dataclasses
+import functools
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,18 +11,16 @@ import numpy as np
 import onnx
 
 from onnxgrad._arguments import StrPath, choice
+from onnxgrad.checking._dims import named_dims
 from onnxgrad.checking._divergence import Trace, find_divergence
 from onnxgrad.checking._graph import SAMPLERS, Arrays, with_nested
-from onnxgrad.checking._inputs import (
-    Inputs,
-    check_names,
-    make_feeds,
-    make_generator,
-    read_inputs,
-    sizes_fixed_by,
-)
+from onnxgrad.checking._inputs import Inputs, check_names, make_generator, read_inputs
+from onnxgrad.checking._limits import memory_errors_explained
+from onnxgrad.checking._made_up import Choice, InputMaker
 from onnxgrad.checking._pairing import Index, aligned, difference, magnitude
+from onnxgrad.checking._probe import Probe
 from onnxgrad.checking._results import Comparison, Pair, check_tolerance
+from onnxgrad.checking._search import find_feeds
 from onnxgrad.checking._subject import Subject, load
 from onnxgrad.errors import ModelError
 
@@ -32,6 +31,7 @@ _FLOAT16_TOLERANCE = 1e-2
 _GRADIENT_FLOOR = 1e-2
 
 
+@memory_errors_explained()
 def compare(
     a: onnx.ModelProto | StrPath,
     b: onnx.ModelProto | StrPath,
@@ -67,8 +67,7 @@ def compare(
     subjects = load(a), load(b)
     given = read_inputs(inputs)
     check_names(given, dim or {}, subjects)
-    feeds_a = make_feeds(subjects[0], given, {**sizes_fixed_by(*subjects), **(dim or {})}, rng)
-    feeds_b = make_feeds(subjects[1], _pass_on(feeds_a, *subjects) | given, dim or {}, rng)
+    feeds_a, feeds_b = _find_feeds(*subjects, given, dim or {}, rng)
 
     with tempfile.TemporaryDirectory() as scratch:
         first = _trace(subjects[0], feeds_a, Path(scratch, "a") if "a" in optimized else None)
@@ -94,15 +93,48 @@ def compare(
     )
 
 
-def _pass_on(feeds: Arrays, a: Subject, b: Subject) -> Arrays:
-    """A's inputs under B's names."""
-    shared = {name: feeds[name] for name in b.data_inputs if name in a.data_inputs}
+def _find_feeds(
+    a: Subject, b: Subject, given: Arrays, dim: Mapping[str, int], rng: np.random.Generator
+) -> tuple[Arrays, Arrays]:
+    partners, dims_a = _pair_inputs(a, b), named_dims(a.graph.inputs.values())
+    fixed_by_b = {
+        symbol: size
+        for name_b, name_a in partners.items()
+        for symbol, size in zip(dims_a[name_a], b.graph.dims(name_b))
+        if isinstance(symbol, str) and isinstance(size, int)
+    }
+    given_for_a = {partners[name]: x for name, x in given.items() if name in partners} | given
+    maker, probe_b = InputMaker(a, given_for_a, {**fixed_by_b, **dim}), Probe(b.graph)
+
+    def for_b(feeds: Arrays) -> Arrays:
+        passed_on = {name_b: feeds[name_a] for name_b, name_a in partners.items()}
+        return InputMaker(b, passed_on | given, dim).make(Choice(), rng)
+
+    feeds = find_feeds(
+        maker,
+        [
+            functools.partial(maker.probe.gives_numbers, _results(a)),
+            lambda feeds: probe_b.gives_numbers(_results(b), for_b(feeds)),
+        ],
+        rng,
+    )
+    return feeds, for_b(feeds)
+
+
+def _results(subject: Subject) -> list[str]:
+    """A gradient that is NaN is a finding, which other inputs must not hide."""
+    return [subject.loss["output"]] if subject.loss else subject.graph.outputs
+
+
+def _pair_inputs(a: Subject, b: Subject) -> dict[str, str]:
+    """For each input of B that has a partner, its name in A."""
+    shared = {name: name for name in b.data_inputs if name in a.data_inputs}
     rest_a, rest_b = (
         [n for n in side.data_inputs if n not in shared and side.roles.get(n) != "loss_input"]
         for side in (a, b)
     )
     if len(rest_a) == len(rest_b):
-        shared |= {name_b: feeds[name_a] for name_a, name_b in zip(rest_a, rest_b)}
+        shared |= dict(zip(rest_b, rest_a))
     elif rest_a and rest_b:
         raise ModelError(
             f"the inputs {rest_a} of {a.graph.label} and {rest_b} of {b.graph.label} pair neither "

@@ -4,6 +4,7 @@ A gradient g is tested by its slopes along a few directions. Along g, a wrong si
 Along a direction of standard normal elements, any error e shows, with a size of about |e|.
 """
 
+import copy
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import numpy as np
 
 from onnxgrad.checking._graph import Array, Arrays
 from onnxgrad.checking._results import Check, Verdict
+from onnxgrad.checking._rounding import MARGIN
 
 Loss = Callable[[Mapping[str, Array]], float]  # Of the variables that differ from the base point.
 
@@ -22,7 +24,6 @@ _LARGEST_STEP = 0.1
 _SMALL_SCALE = 0.3  # Smaller elements, such as a fresh bias, may take the steps of this size.
 _RATIO = 3.0
 _RUNGS = (0, 1, -1, 2, -2, 3, 4)  # In the order in which they are tried.
-_MARGIN = 4.0  # How many times its estimated error a difference must exceed to count.
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,14 @@ class Differences:
         self._base = loss({})
         self._noise = self._measure_noise(max(1e-5, 4 * epsilon))
 
+    def noisier(self, noise: float) -> "Differences":
+        """The same, for a loss that may err by `noise`, however smooth it looks from close by."""
+        twin = copy.copy(self)
+        twin._noise = max(self._noise, noise)
+        return twin
+
     def check(self, name: str, gradient: Array, tolerance: float, negligible: float) -> Check:
-        """A gradient whose norm is below `negligible` may be nothing but rounding error."""
+        """An error whose norm is below `negligible` may be nothing but rounding."""
         if gradient.shape != self._point[name].shape:
             shapes = f"{list(gradient.shape)}, not {list(self._point[name].shape)}"
             return Check(name, Verdict.DISAGREES, math.inf, f"the gradient has the shape {shapes}")
@@ -122,7 +129,7 @@ class Differences:
                 for rung in others
             ) / len(others)
             # Steps that are all too long give slopes near zero, which agree only in being small.
-            has_settled = spread <= _MARGIN * noise + 0.1 * abs(low.slope)
+            has_settled = spread <= MARGIN * noise + 0.1 * abs(low.slope)
             if has_settled and noise + spread < best.error:
                 best = _Slope(low.slope, noise + spread)
         return best
@@ -140,12 +147,12 @@ def _judge(
     difference = gap / (max(size, abs(slope.value)) or 1)
     if gap + slope.error <= tolerance * size:
         return Check(name, Verdict.AGREES, difference)
-    if max(size, slope.error) <= negligible and abs(slope.value) <= _MARGIN * slope.error:
+    if max(size, slope.error) <= negligible and abs(slope.value) <= MARGIN * slope.error:
         return Check(name, Verdict.AGREES, 0.0, "zero on these inputs")
     if math.isinf(slope.error):
         return Check(name, Verdict.UNDECIDED, math.inf, "the differences do not settle at any step")
     found = f"slope {claim:.5g} by the gradient, {slope.value:.5g} ± {slope.error:.1g} by the loss"
-    if gap > max(tolerance * size, negligible) + _MARGIN * slope.error:
+    if gap > max(tolerance * size, negligible) + MARGIN * slope.error:
         return Check(name, Verdict.DISAGREES, difference, found)
     reason = "too small to tell from rounding" if size <= negligible else "the loss is too rough"
     return Check(name, Verdict.UNDECIDED, difference, f"{found}: {reason}")

@@ -11,6 +11,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
+from onnxgrad.checking._dims import declared_dims
 from onnxgrad.errors import Error, ModelError
 
 Array = NDArray[Any]
@@ -73,9 +74,9 @@ class Graph:
         self.inputs = {v.name: v for v in graph.input if v.name not in self.constants}
         self.outputs = [value.name for value in graph.output]
         self.producers = {name: node for node in graph.node for name in node.output if name}
+        self._declared = {v.name: v for v in (*graph.value_info, *graph.input, *graph.output)}
         self.types: dict[str, int] = {
-            value.name: value.type.tensor_type.elem_type
-            for value in (*graph.value_info, *graph.input, *graph.output)
+            name: value.type.tensor_type.elem_type for name, value in self._declared.items()
         } | {name: tensor.data_type for name, tensor in self.constants.items()}
 
     def __contains__(self, name: str) -> bool:
@@ -84,6 +85,23 @@ class Graph:
     @property
     def opset(self) -> int:
         return next((entry.version for entry in self._model.opset_import if not entry.domain), 0)
+
+    def stored(self, name: str) -> TensorProto | None:
+        """The tensor of an initializer or of a Constant node."""
+        if (node := self.producers.get(name)) and node.op_type == "Constant":
+            return next((a.t for a in node.attribute if a.name == "value"), None)
+        return self.constants.get(name)
+
+    def dims(self, name: str) -> list[int | str | None]:
+        """Empty if the file does not tell."""
+        if (tensor := self.stored(name)) is not None:
+            return list(tensor.dims)
+        return declared_dims(self._declared[name]) if name in self._declared else []
+
+    def tensor_behind(self, name: str) -> str:
+        """The name itself, or what ZipMap makes that list of dictionaries from."""
+        node = self.producers.get(name)
+        return str(node.input[0]) if node and node.op_type == "ZipMap" else name
 
     def copy(self) -> "Graph":
         twin = copy.copy(self)
@@ -167,9 +185,13 @@ class Graph:
                 twin.put(node, node.input[:2], node.output)
         return twin
 
-    def runner(self, outputs: Iterable[str], *, optimize: bool = False) -> Runner:
+    def runner(
+        self, outputs: Iterable[str], *, optimize: bool = False, in_order: bool = False
+    ) -> Runner:
         """A function from feeds to those of `outputs` that numpy can hold. It ignores surplus."""
-        session = self._session(list(dict.fromkeys(outputs)), "ALL" if optimize else None)
+        session = self._session(
+            list(dict.fromkeys(outputs)), "ALL" if optimize else None, in_order=in_order
+        )
         inputs = [value.name for value in session.get_inputs()]
         names = [value.name for value in session.get_outputs() if _fits_numpy(value.type)]
 
@@ -179,9 +201,10 @@ class Graph:
                     session.run(names, {name: feeds[name] for name in inputs}) if names else []
                 )
             except Exception as error:  # onnxruntime's exceptions have no narrower base.
+                _raise_if_out_of_memory(error)
                 raise ModelError(
-                    f"{self.label} does not run on these inputs. Choose other sizes with --dim, "
-                    f"or give real ones with --inputs. onnxruntime says: {error}"
+                    f"{self.label} does not run on these inputs. Choose other sizes with `dim`, "
+                    f"or give real ones with `inputs`. onnxruntime says: {error}"
                 ) from error
             return dict(zip(names, results))
 
@@ -210,7 +233,13 @@ class Graph:
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
         return model
 
-    def _session(self, outputs: list[str], level: str | None, save_to: Path | None = None) -> Any:
+    def _session(
+        self,
+        outputs: list[str],
+        level: str | None,
+        save_to: Path | None = None,
+        in_order: bool = False,
+    ) -> Any:
         if importlib.util.find_spec("onnxruntime") is None:
             raise Error("this check runs models, so it needs `pip install onnxruntime`")
         import onnxruntime
@@ -221,6 +250,8 @@ class Graph:
             onnxruntime.GraphOptimizationLevel,
             f"ORT_ENABLE_{level}" if level else "ORT_DISABLE_ALL",
         )
+        if in_order:
+            options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         entries = {
             "session.model_external_initializers_file_folder_path": str(self._folder),
             "session.intra_op.allow_spinning": "0",  # numpy needs the cores between the runs.
@@ -237,7 +268,14 @@ class Graph:
                 self._extract(outputs).SerializeToString(), options, ["CPUExecutionProvider"]
             )
         except Exception as error:
+            _raise_if_out_of_memory(error)
             raise ModelError(f"onnxruntime cannot load {self.label}: {error}") from error
+
+
+def _raise_if_out_of_memory(error: Exception) -> None:
+    signs = ("bad_alloc", "Failed to allocate memory")
+    if isinstance(error, MemoryError) or any(sign in str(error) for sign in signs):
+        raise MemoryError from error
 
 
 def _fits_numpy(runtime_type: str) -> bool:

@@ -1,8 +1,11 @@
 """Holds a training model's loss against that of a model without a backward pass."""
 
+import math
+
 from onnxgrad.checking._graph import FLOAT_TYPES, SAMPLERS, Array, Arrays, Graph, reads, with_nested
 from onnxgrad.checking._pairing import difference
 from onnxgrad.checking._results import Check, Verdict
+from onnxgrad.checking._rounding import MARGIN, shaken_runs
 from onnxgrad.checking._subject import Subject
 from onnxgrad.checking._surrogate import QUANTIZERS
 from onnxgrad.errors import ModelError
@@ -15,7 +18,9 @@ def check_against_eval(subject: Subject, feeds: Arrays, tolerance: float) -> lis
         return []
     actual = training.runner([loss], optimize=True)(feeds)[loss]
     expected = subject.load_eval().runner([loss])(feeds)[loss]
-    return [_judge("the eval model", training, {loss: actual}, {loss: expected}, loss, tolerance)]
+    return [
+        _judge("the eval model", training, feeds, {loss: actual}, {loss: expected}, loss, tolerance)
+    ]
 
 
 def check_against_forward(
@@ -28,7 +33,7 @@ def check_against_forward(
     if not predictions or not forward.inputs.keys() <= feeds.keys():
         raise ModelError(
             f"the artifacts were not made from {forward.label}: they lack its inputs, or their "
-            "loss reads none of its tensors. Give --model the file that they were generated from."
+            "loss reads none of its tensors. Give `model` the file that they were generated from."
         )
     if _is_random(training):
         return [Check(label, Verdict.UNDECIDED, 0.0, "the model draws random numbers")]
@@ -39,7 +44,7 @@ def check_against_forward(
         for name, array in expected.items():
             spliced.replace(name, spliced.constant(array.astype(actual[name].dtype)))
         expected |= spliced.runner([loss])(feeds)
-    return [_judge(label, training, actual, expected, loss, tolerance)]
+    return [_judge(label, training, feeds, actual, expected, loss, tolerance)]
 
 
 def _predictions(training: Graph, forward: Graph, loss: str) -> list[str]:
@@ -61,7 +66,13 @@ def _is_random(graph: Graph) -> bool:
 
 
 def _judge(
-    label: str, training: Graph, actual: Arrays, expected: Arrays, loss: str, tolerance: float
+    label: str,
+    training: Graph,
+    feeds: Arrays,
+    actual: Arrays,
+    expected: Arrays,
+    loss: str,
+    tolerance: float,
 ) -> Check:
     # A loss can hide much: near its initial value, it hardly depends on the predictions.
     differences = {name: difference(actual[name], array) for name, array in expected.items()}
@@ -71,10 +82,28 @@ def _judge(
         return Check(label, Verdict.AGREES, differences[worst], note)
     if worst != loss:
         note = f"{note}; {worst!r} differs by {differences[worst]:.1e}".removeprefix("; ")
+    if _is_rounding(training, feeds, actual, differences, tolerance):
+        # Fused kernels round in their own way, so the model as it is written has the last word.
+        plain = training.runner(expected)(feeds)
+        gap = max(difference(plain[name], array) for name, array in expected.items())
+        if gap <= tolerance:
+            return Check(label, Verdict.AGREES, gap, note.partition("; ")[0])
+        note += "; rounding can do that, as where an activation saturates"
+        return Check(label, Verdict.UNDECIDED, differences[worst], note)
     if any(node.op_type in QUANTIZERS for node in with_nested(training.nodes([loss]))):
         note += "; a quantizer can turn rounding error into a whole step"
         return Check(label, Verdict.UNDECIDED, differences[worst], note)
     return Check(label, Verdict.DISAGREES, differences[worst], note)
+
+
+def _is_rounding(
+    training: Graph, feeds: Arrays, actual: Arrays, differences: dict[str, float], tolerance: float
+) -> bool:
+    runs = list(shaken_runs(training, differences, feeds))
+    return all(
+        gap <= tolerance + MARGIN * max(difference(run[name], actual[name]) for run in runs)
+        for name, gap in differences.items()
+    ) and all(map(math.isfinite, differences.values()))
 
 
 def _number(loss: Array) -> str:

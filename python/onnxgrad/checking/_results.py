@@ -62,7 +62,7 @@ class Verification:
     def __str__(self) -> str:
         lines = [_describe_inputs(self.inputs), "", "loss, against"]
         lines += _check_rows(self.losses) or [
-            "  nothing: the eval model differs by design. Give the forward model with --model."
+            "  nothing: the eval model differs by design. Give the forward model with `model`."
         ]
         lines += ["", f"gradients, against finite differences (tolerance {self.tolerance:g})"]
         lines += [*_check_rows(self.gradients), ""]

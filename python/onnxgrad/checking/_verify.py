@@ -2,6 +2,7 @@
 
 import dataclasses
 import fnmatch
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
 
@@ -12,10 +13,15 @@ from onnx import TensorProto
 from onnxgrad._arguments import StrPath, as_list, as_path
 from onnxgrad.checking._differences import Differences, Loss, norm
 from onnxgrad.checking._graph import SAMPLERS, Array, Arrays, Graph, reads, with_nested
-from onnxgrad.checking._inputs import Inputs, check_names, make_feeds, make_generator, read_inputs
+from onnxgrad.checking._inputs import Inputs, check_names, make_generator, read_inputs
+from onnxgrad.checking._limits import memory_errors_explained
 from onnxgrad.checking._loss_checks import check_against_eval, check_against_forward
+from onnxgrad.checking._made_up import InputMaker
 from onnxgrad.checking._precision import wide_name, widen
+from onnxgrad.checking._probe import Probe
 from onnxgrad.checking._results import Check, Verdict, Verification, check_tolerance
+from onnxgrad.checking._rounding import MARGIN, shaken_runs
+from onnxgrad.checking._search import find_feeds
 from onnxgrad.checking._subject import Subject, load_artifacts, load_model
 from onnxgrad.checking._surrogate import QUANTIZERS, STAIRCASES, Surrogate, prepare_recording
 from onnxgrad.errors import ModelError, OptionError, UnknownNameError
@@ -23,8 +29,10 @@ from onnxgrad.errors import ModelError, OptionError, UnknownNameError
 _TOLERANCE = 2e-3
 _FLOAT16_TOLERANCE = 3e-2
 _JITTER = 0.01
+_UNDERFLOW = 1e-30  # A slope this small may well be zero in float32.
 
 
+@memory_errors_explained()
 def verify(
     directory: StrPath,
     *,
@@ -50,7 +58,7 @@ def verify(
         on_progress: Gets the number of parameters checked so far, and the number in all.
 
     Returns:
-        The findings, whose str() is what `onnxgrad verify` prints. They are true if all agree.
+        The findings, whose str() is the report of `onnxgrad verify`. They are true if all agree.
 
     Raises:
         onnxgrad.Error: The check cannot run.
@@ -62,7 +70,7 @@ def verify(
     names = _select(subject, as_list("parameters", parameters))
     given = read_inputs(inputs)
     check_names(given, dim or {}, [subject])
-    feeds = make_feeds(subject, given, dim or {}, rng)
+    feeds = _find_feeds(subject, forward, given, dim or {}, rng)
 
     is_half = TensorProto.FLOAT16 in subject.graph.types.values()
     tolerance = tolerance or (_FLOAT16_TOLERANCE if is_half else _TOLERANCE)
@@ -87,11 +95,28 @@ def verify(
     )
 
 
+def _find_feeds(
+    subject: Subject,
+    forward: Graph | None,
+    given: Arrays,
+    dim: Mapping[str, int],
+    rng: np.random.Generator,
+) -> Arrays:
+    maker = InputMaker(subject, given, dim)
+    trials: list[Callable[[Arrays], bool]] = [
+        functools.partial(maker.probe.gives_numbers, [subject.loss["output"]])
+    ]
+    # A fused kernel may accept less than its expansion in the artifacts does.
+    if forward is not None and forward.inputs.keys() <= subject.graph.inputs.keys():
+        trials.append(functools.partial(Probe(forward).gives_numbers, forward.outputs))
+    return find_feeds(maker, trials, rng)
+
+
 def _select(subject: Subject, patterns: list[str] | None) -> list[str]:
     if patterns is None:
         return list(subject.gradients)
     if not patterns:
-        raise OptionError("--parameters is empty; leave it out to check all")
+        raise OptionError("`parameters` is empty; leave it out to check all")
     chosen = set()
     for pattern in patterns:
         matches = [
@@ -102,7 +127,7 @@ def _select(subject: Subject, patterns: list[str] | None) -> list[str]:
         ]
         if not matches:
             raise UnknownNameError(
-                f"--parameters: {pattern!r} matches nothing that has a gradient, such as "
+                f"`parameters`: {pattern!r} matches nothing that has a gradient, such as "
                 f"{list(subject.gradients)[:3]}"
             )
         chosen.update(matches)
@@ -138,7 +163,7 @@ class _GradientChecker:
         if not np.isfinite(self._record[self._loss]).all():
             raise ModelError(
                 f"the loss is {self._record[self._loss].item()} on these inputs, so it has no "
-                "gradient to check. Give real inputs with --inputs."
+                "gradient to check. Give real inputs with `inputs`."
             )
         gradients = [self._record[name] for name in subject.gradients.values()]
         sizes = [norm(g) / math.sqrt(g.size) for g in gradients if g.size]
@@ -147,6 +172,7 @@ class _GradientChecker:
 
         self._doubts: dict[str, str] = {}  # Why a parameter's gradient may differ on purpose.
         self._note_doubts()
+        self._surrogate: tuple[Graph, str]  # What the differences were last taken of.
         self._differences = {0: self._prepare(staircase_slope=0)}
 
     def check(self, name: str) -> Check:
@@ -160,16 +186,47 @@ class _GradientChecker:
             second = self._differences[1].check(name, gradient, self._tolerance, negligible)
             if second.verdict is Verdict.AGREES:
                 check = dataclasses.replace(second, note="as a straight-through estimate")
+        if check.verdict is Verdict.DISAGREES and math.isfinite(check.difference):
+            check = self._allow_for_saturation(check, gradient, negligible)
         if check.verdict is Verdict.DISAGREES and name in self._doubts and is_finite:
             note = f"{check.note}, but {self._doubts[name]}"
             check = dataclasses.replace(check, verdict=Verdict.UNDECIDED, note=note)
         if self._residue == 0 and check.verdict is not Verdict.DISAGREES and not gradient.any():
-            note = "every gradient is zero on these inputs; give others with --inputs"
+            note = "every gradient is zero on these inputs; give others with `inputs`"
             check = dataclasses.replace(check, verdict=Verdict.UNDECIDED, note=note)
         return dataclasses.replace(check, original_name=self._subject.original_names.get(name, ""))
 
+    def _allow_for_saturation(self, check: Check, gradient: Array, negligible: float) -> Check:
+        """An alarm stands only if it exceeds what rounding does to the gradient and to the loss."""
+        scatter = max(MARGIN * self._gradient_scatter[check.name], negligible, _UNDERFLOW)
+        differences = self._differences[0].noisier(self._loss_scatter)
+        second = differences.check(check.name, gradient, self._tolerance, scatter)
+        if second.verdict is Verdict.DISAGREES:
+            return check
+        note = f"{check.note}, but rounding can do that, as where an activation saturates"
+        return dataclasses.replace(check, verdict=Verdict.UNDECIDED, note=note)
+
+    @functools.cached_property
+    def _gradient_scatter(self) -> dict[str, float]:
+        steps = Surrogate(self._graph, self._loss, self._point, self._record)
+        steps.fix_randomness()
+        outputs = {name: self._subject.gradients[name] for name in self._point}
+        runs = [
+            [norm(run[output] - self._record[output]) for output in outputs.values()]
+            for run in shaken_runs(steps.graph, outputs.values(), self._feeds)
+        ]
+        # The median ignores a run that happens to cross a kink.
+        return dict(zip(outputs, np.median(np.nan_to_num(runs, nan=math.inf), axis=0)))
+
+    @functools.cached_property
+    def _loss_scatter(self) -> float:
+        graph, output = self._surrogate
+        feeds = self._feeds | {wide_name(name): x for name, x in self._point.items()}
+        losses = [run[output].item() for run in shaken_runs(graph, [output], feeds)]
+        return float(np.nan_to_num(np.std(losses), nan=math.inf))
+
     def _find_stopped(self) -> list[str]:
-        """The tensors that --stop-gradient named, themselves or by their node."""
+        """The tensors that `stop_gradient` named, themselves or by their node."""
         wanted = self._subject.stop_gradient
         of_nodes = [name for name, node in self._graph.producers.items() if node.name in wanted]
         return [name for name in wanted if name in self._graph] + of_nodes
@@ -194,7 +251,7 @@ class _GradientChecker:
         is_lost = not known.issuperset(self._subject.stop_gradient)
         self._doubt(
             self._point if is_lost else self._graph.sources(self._stopped),
-            "--stop-gradient may account for that",
+            "`stop_gradient` may account for that",
         )
         self._doubt(
             self._before(STAIRCASES), "it goes through rounding, where any rule is a choice"
@@ -232,7 +289,9 @@ class _GradientChecker:
         return Differences(loss, self._point, self._epsilon, self._rng)
 
     def _as_function(self, surrogate: Graph, in_float64: bool) -> Loss:
-        graph, output = widen(surrogate, self._loss, self._point, nodes=in_float64)
+        graph, output = self._surrogate = widen(
+            surrogate, self._loss, self._point, nodes=in_float64
+        )
         run = graph.runner([output])
 
         def loss(changed: Mapping[str, Array]) -> float:
