@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "base/dtype.h"
 #include "blocks/expansions/heads.h"
 #include "blocks/expansions/node_check.h"
 #include "blocks/indexing.h"
@@ -67,12 +68,30 @@ void CheckNode(const NodeView& n, NodeCheck& check) {
   if (check.failed()) return;
   const int64_t heads = n.Int("num_heads");
   const int64_t shared = n.Int("kv_num_heads");
+  const bool is_borrowed = n.x(kPastKey) && n.x(kKey).dim(1).Is(0);
   check.That(heads % shared == 0, "its kv_num_heads must divide num_heads")
       .That(MayDivide(n.x(kKey) ? heads : heads + 2 * shared, n.x().dim(2)) &&
                 MayDivide(shared, n.x(kKey).dim(2)) && MayDivide(shared, n.x(kValue).dim(2)),
             "its numbers of heads must divide the hidden sizes")
-      .HasShape(n.x(kKey), {n.x().dim(0), n.x().dim(1), Dim()})
+      .HasShape(n.x(kKey), {n.x().dim(0), is_borrowed ? 0 : n.x().dim(1), Dim()})
       .HasShape(n.x(kSink), {heads});
+}
+
+// A layer that borrows the whole cache of an earlier one gets no new keys and values. The result
+// holds one bool, or is empty if that cannot be.
+Value IsBorrowing(const NodeView& n) {
+  if (!n.x(kKey) || !n.x(kPastKey) || Same(n.x(kKey).dim(1), n.x().dim(1))) return {};
+  return Equal(SizeOf(n.x(kKey), 1), 0);
+}
+
+// The new keys or values. In a borrowing layer, they are zeros that land behind the cache's end.
+Value NewRows(const NodeView& n, size_t input) {
+  const Value rows = n.x(input);
+  const Value is_borrowing = IsBorrowing(n);
+  if (!is_borrowing) return rows;
+  const Value count = Where(is_borrowing, SizeOf(n.x(), 1), SizeOf(rows, 1));
+  return Reshape(FitAxis(rows, n.builder().List({1}), count),
+                 {ShapeOf(n.x(), 0, 2), SizeOf(rows, 2)});
 }
 
 // Queries, keys and values, as heads, normalized if the node has weights for that.
@@ -80,8 +99,8 @@ Values ReadHeads(const NodeView& n) {
   const int64_t count = n.Int("num_heads");
   const int64_t shared = n.Int("kv_num_heads");
   Values heads =
-      n.x(kKey) ? Values{SplitHeads(n.x(), count), SplitHeads(n.x(kKey), shared),
-                         SplitHeads(n.x(kValue), shared)}
+      n.x(kKey) ? Values{SplitHeads(n.x(), count), SplitHeads(NewRows(n, kKey), shared),
+                         SplitHeads(NewRows(n, kValue), shared)}
                 : n.builder().Op(
                       "Split", {SplitHeads(n.x(), count + 2 * shared), Ints{count, shared, shared}},
                       {{"axis", 1}}, 3);
@@ -121,6 +140,13 @@ Value SoftmaxWithSink(const NodeView& n, Value scores) {
   return Slice(Op("Softmax", {all}), 3, 0, SizeOf(scores, 3));
 }
 
+// onnxruntime's kernel for plain float32 attention lets the window slide on over the padding. In
+// all other cases, a padded token has the window of the last real one.
+bool WindowSlidesOverPadding(const NodeView& n) {
+  return BitWidth(n.x().dtype()) > 16 && n.Float("softcap") == 0 && !n.x(kSink) &&
+         n.Int("smooth_softmax") != 1;
+}
+
 // `places` is each query's place in its sequence, and `lengths` is [batch, 1].
 Value Probabilities(const NodeView& n, Value scores, Value places, Value lengths) {
   if (const double cap = n.Float("softcap"); cap > 0) scores = Tanh(scores / cap) * cap;
@@ -132,12 +158,16 @@ Value Probabilities(const NodeView& n, Value scores, Value places, Value lengths
   }
   const Value keys = Iota(key_count);
   const Value queries = Unsqueeze(places, {1, 3});
-  Value allowed = keys < Unsqueeze(lengths, {2, 3});
+  const Value ends = Unsqueeze(lengths, {2, 3});
+  Value allowed = keys < ends;
   if (n.Int("causal", 1) != 0) allowed = allowed & (keys <= queries);
-  if (const int64_t window = n.Int("local_window_size", -1); window > 0) {
-    allowed = allowed & (keys > queries - window);
-  }
-  return SoftmaxWithSink(n, KeepScores(allowed, scores));
+  const int64_t window = n.Int("local_window_size", -1);
+  if (window <= 0) return SoftmaxWithSink(n, KeepScores(allowed, scores));
+  const Value first =
+      (WindowSlidesOverPadding(n) ? queries : Min(queries, ends - 1)) - (window - 1);
+  // A token whose window has passed the last real key attends to nothing.
+  return SoftmaxWithSink(n, KeepScores(allowed & (keys >= first), scores)) *
+         Indicator(first < ends, scores.dtype());
 }
 
 }  // namespace
@@ -171,8 +201,10 @@ Values GroupQueryAttention(const NodeView& n) {
     keys = RotateHeads(keys, n.x(kCosines), n.x(kSines), positions, interleaved);
   }
   if (n.x(kPastKey)) {
-    keys = Append(n.x(kPastKey), keys, cached, total_length);
-    values = Append(n.x(kPastValue), values, cached, total_length);
+    const Value is_borrowing = IsBorrowing(n);
+    const Value kept = is_borrowing ? Where(is_borrowing, lengths, cached) : cached;
+    keys = Append(n.x(kPastKey), keys, kept, total_length);
+    values = Append(n.x(kPastValue), values, kept, total_length);
   }
   const Value scores = AttentionScores(queries, keys, n.Float("scale"));
   return {MixValues(Probabilities(n, scores, places, lengths), values), keys, values};

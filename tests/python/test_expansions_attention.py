@@ -11,7 +11,7 @@ from expansion_support import (
     refusal_of,
     restated,
 )
-from support import Fixed, normal
+from support import Fixed, assert_close, generate, normal, run
 
 TOKENS = (2, 3, 4)
 KEY_MASK = int32([[1, 1, 0], [0, 1, 1]])
@@ -67,7 +67,9 @@ def grouped(attributes="", *, lengths=(3, 3), new=3, past=None, size=8, packed=F
     if packed:
         inputs["q"] = (batch, new, 8 * size)
     else:
-        inputs |= {"q": (batch, new, 4 * size)} | dict.fromkeys("kv", (batch, new, 2 * size))
+        inputs = (
+            {"q": (batch, new, 4 * size)} | dict.fromkeys("kv", (batch, new, 2 * size)) | inputs
+        )
     if past is not None:
         inputs |= dict.fromkeys(["pk", "pv"], (batch, 2, past, size))
     inputs |= {"last": int32(lengths) - 1, "total": int32(max(lengths))}
@@ -76,6 +78,12 @@ def grouped(attributes="", *, lengths=(3, 3), new=3, past=None, size=8, packed=F
     attributes += ", num_heads=4, kv_num_heads=2"
     text = node("GroupQueryAttention", attributes, formals, outputs, inputs)
     return kernel(text, outputs=outputs, **inputs)
+
+
+def borrowing(attributes="", *, lengths, size=8, **arguments):
+    """A layer without new keys and values, which reads an earlier layer's cache."""
+    empty = dict.fromkeys("kv", (len(lengths), 0, 2 * size))
+    return grouped(attributes, lengths=lengths, size=size, **empty, **arguments)
 
 
 def rotary(attributes, x, places, width):
@@ -139,6 +147,17 @@ CASES = [
     grouped("do_rotary=1", lengths=(2,), new=2, **ANGLES | {"size": 32}),
     grouped("do_rotary=1", places=np.array([[2, 3, 7], [1, 1, 3]]), **ANGLES),
     grouped("do_rotary=1", lengths=(4,), new=2, past=2, places=np.array([[6, 1]]), **ANGLES),
+    grouped("local_window_size=2", lengths=(6, 2), new=6),
+    grouped("local_window_size=1, smooth_softmax=1", lengths=(1, 4), new=4, past=5),
+    grouped("local_window_size=2, softcap=3.0", lengths=(5, 2), new=5),
+    grouped("local_window_size=2", lengths=(5, 2), new=5, Sink=(4,)),
+    grouped("local_window_size=2", lengths=(5, 2), new=5, extra=(2, 1, 5, 5)),
+    borrowing("local_window_size=2, softcap=3.0", lengths=(5, 1), new=5, past=5),
+    borrowing(lengths=(3, 2), past=3),
+    borrowing(lengths=(4, 2), new=1, past=5),
+    borrowing("local_window_size=2", lengths=(5, 1), new=5, past=5),
+    borrowing("do_rotary=1", lengths=(3, 3), past=3, **ANGLES),
+    borrowing("do_rotary=1, local_window_size=2", lengths=(5,), new=2, past=5, **ANGLES),
     rotary("interleaved=1", (2, 2, 3, 4), PLACES, 2),
     rotary("interleaved=0", (2, 3, 8), [2], 2),
     rotary("num_heads=2, rotary_embedding_dim=4", (2, 3, 12), PLACES, 2),
@@ -161,6 +180,13 @@ def test_float64(case, tmp_path):
 @pytest.mark.parametrize("case", COMPLETE, ids=repr)
 def test_float16(case, tmp_path):
     check_in_dtype(case, np.float16, tmp_path)
+
+
+def test_window_over_padding_in_float16(tmp_path):
+    case = grouped("local_window_size=2", lengths=(6, 2), new=6, dtype=np.float16)
+    artifacts = generate(case.model(), tmp_path, "--additional-output", "y")
+    expected = run(case.forward_model(), case.variables | case.data)["y"]
+    assert_close(artifacts.run(case.data)["y"], expected, case.tolerance)
 
 
 @pytest.mark.parametrize(
