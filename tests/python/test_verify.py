@@ -11,6 +11,7 @@ import onnxgrad
 from onnxgrad import artifacts, errors, ops
 from onnxgrad.__main__ import main
 from onnxgrad.checking import Verdict
+from onnxgrad.checking._subject import load_artifacts
 
 
 def net(nodes, dtype="float", **weights):
@@ -180,6 +181,195 @@ def test_made_up_inputs_fit_the_model(tmp_path):
     assert found and [check.name for check in found.gradients] == ["E"]
     assert found.inputs["labels"].shape == (2, 40)
     assert found.inputs["labels"].max() == 8 and 40 < found.inputs["ids"].max() < 50
+
+
+def _attention_with_cache():
+    return build_model(
+        """net (int64[batch, length] ids, int64[batch, total] attention_mask,
+                float[batch, past_length, head] past) => (float[batch, length, 12] y) {
+            e = Gather(E, ids)  keys = Concat<axis=1>(past, e)  t = Transpose<perm=[0, 2, 1]>(keys)
+            s = MatMul(e, t)  m = Cast<to=1>(attention_mask)  u = Unsqueeze(m, one)
+            masked = Mul(s, u)  y = MatMul(masked, keys) }""",
+        {"E": normal(20, 12) / 4, "one": np.array([1])},
+    )
+
+
+def _recurrent_detector():
+    """It has no names for its dims, and divides by zero unless it knows the sample rate."""
+    return build_model(
+        """net (float[?, ?] x, float[2, ?, 3] state, int64 hertz) => (float[?, 3] y) {
+            known = Equal(hertz, rate)  gate = Cast<to=1>(known)  u = Unsqueeze(x, one)
+            c = Conv<strides=[64]>(u, K)  f = ReduceMean<keepdims=0>(c, two)
+            h = Gather(state, zero)  both = Concat<axis=1>(f, h)  z = MatMul(both, W)
+            y = Div(z, gate) }""",
+        {"K": normal(4, 1, 200) / 14, "W": normal(7, 3), "rate": np.array(8000)}
+        | {"zero": np.array(0), "one": np.array([1]), "two": np.array([2])},
+    )
+
+
+def _sized(inputs, nodes, **weights):
+    return build_model(f"net ({inputs}) => (y) {{ {nodes} }}", weights)
+
+
+# Each has a model, and the shapes that its inputs must get.
+PARTICULAR = {
+    "long kernels": (
+        _sized(
+            "float[n, 1, ?] x",
+            "a = Conv<strides=[8]>(x, K)  b = Conv<strides=[8]>(a, L)  y = Conv(b, L)",
+            K=normal(2, 1, 32),
+            L=normal(2, 2, 9),
+        ),
+        {"x": (2, 1, 1024)},
+    ),
+    "a dense layer after a convolution": (
+        _sized(
+            "float[?, ?, ?, ?] x",
+            "a = Conv<strides=[2, 2]>(x, K)  f = Flatten(a)  y = MatMul(f, W)",
+            K=normal(2, 3, 3, 3),
+            W=normal(2 * 21 * 21, 3),
+        ),
+        {"x": (2, 3, 43, 43)},
+    ),
+    "a window that onnxruntime lets overhang": (
+        _sized(
+            "float[n, 1, t] x",
+            "a = Conv(x, K)  y = AveragePool<kernel_shape=[10], strides=[10]>(a)",
+            K=normal(2, 1, 1),
+        ),
+        {"x": (2, 1, 16)},
+    ),
+    "whole frames": (
+        _sized(
+            "float[n, samples] x",
+            "f = Reshape(x, frames)  y = MatMul(f, W)",
+            frames=np.array([0, -1, 160]),
+            W=normal(160, 2),
+        ),
+        {"x": (2, 160)},
+    ),
+    "two names for one size": (
+        _sized(
+            "float[a, 4] x, float[3, b, 4] h",
+            "s = ReduceMean<keepdims=0>(h, zero)  c = Concat<axis=1>(x, s)  y = MatMul(c, W)",
+            zero=np.array([0]),
+            W=normal(8, 2),
+        ),
+        {"x": (2, 4), "h": (3, 2, 4)},
+    ),
+    "a logarithm": (
+        _sized("float[n, 4] x", "l = Log(x)  y = MatMul(l, W)", W=normal(4, 2)),
+        {"x": (2, 4)},
+    ),
+    "a cache": (_attention_with_cache(), {"attention_mask": (2, 14), "past": (2, 7, 12)}),
+    "a sample rate": (_recurrent_detector(), {"x": (2, 224), "state": (2, 2, 3)}),
+}
+
+
+@pytest.mark.parametrize("name", PARTICULAR)
+def test_inputs_that_run_are_found(name, tmp_path):
+    model, shapes = PARTICULAR[name]
+    found = onnxgrad.verify(make(model, tmp_path), model=model)
+    assert found, str(found)
+    assert {name: found.inputs[name].shape for name in shapes} == shapes
+    assert onnxgrad.compare(model, tmp_path)
+
+
+def test_dims_without_a_name_go_by_those_of_the_report(tmp_path):
+    artifacts = generate(_recurrent_detector(), tmp_path, "--loss", "mse")
+    assert "[?0, ?1]" in artifacts.report and "[2, ?2, 3]" in artifacts.report
+    found = onnxgrad.verify(artifacts.folder, dim={"?1": 300, "?2": 5})
+    assert found and found.inputs["x"].shape == (5, 300)
+
+
+def test_the_users_sizes_are_never_changed(tmp_path, capsys):
+    make(_recurrent_detector(), tmp_path)
+    with pytest.raises(errors.ModelError, match="other sizes with `dim`"):
+        onnxgrad.verify(tmp_path, dim={"?1": 100})
+    assert exit_code("verify", tmp_path, "--dim", "?1=100") == 1
+    assert "other sizes with --dim" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("size", [10**6, 10**16, 10**30])
+def test_a_lack_of_memory_ends_in_a_message(size, tmp_path, capsys):
+    """At the smallest size the input fits, but not its product with itself."""
+    nodes = "a = Mul(x, W)  t = Transpose(a)  y = MatMul(a, t)"
+    make(_sized("float[n, 1] x", nodes, W=normal(1, 1)), tmp_path, requires_grad=["W"])
+    for command in (["verify", tmp_path], ["compare", tmp_path, tmp_path]):
+        assert exit_code(*command, "--dim", f"n={size}") == 1
+        assert "too little memory" in capsys.readouterr().err
+
+
+def confident(activation, bias):
+    return _sized(
+        "float[1, 64] x",
+        f"z = Gemm(x, W, B)  {activation}",
+        W=normal(64, 3) / 40,
+        B=np.array([bias, -bias, -bias] if "Sigmoid" not in activation else [bias] * 3, np.float32),
+    )
+
+
+ACTIVATIONS = {
+    "sigmoid": "y = Sigmoid(z)",
+    "tanh": "y = Tanh(z)",
+    "softmax": "y = Softmax(z)",
+    "erf": "y = Erf(z)",
+    "softplus": "y = Softplus(z)",
+    "in a branch": """total = ReduceSum<keepdims=0>(x)
+        positive = Greater(total, total)  y = If(positive) <
+        then_branch = a () => (p) { p = Tanh(z) }, else_branch = b () => (q) { q = Sigmoid(z) }>""",
+}
+
+
+@pytest.mark.parametrize("bias", [-120, -18, -14, -10, 4, 8, 15, 30])
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_saturation_is_no_alarm(name, bias, tmp_path):
+    model = confident(ACTIVATIONS[name], bias)
+    make(model, tmp_path)
+    for seed in range(3):
+        found = onnxgrad.verify(tmp_path, model=model, seed=seed)
+        assert found.verdict is not Verdict.DISAGREES, str(found)
+
+
+@pytest.mark.parametrize("bias", [-8, 8])
+@pytest.mark.parametrize("factor", [0, 1.05])
+def test_a_fault_shows_near_saturation(factor, bias, tmp_path):
+    with onnxgrad.scoped_gradients():
+        onnxgrad.gradient("", "Sigmoid")(lambda n: factor * n.dy() * n.y() * (1 - n.y()))
+        make(confident(ACTIVATIONS["sigmoid"], bias), tmp_path)
+    assert onnxgrad.verify(tmp_path).disagreeing == ["W", "B"]
+
+
+@pytest.mark.parametrize("sharpness", [1, 100])
+@pytest.mark.parametrize(
+    ("operator", "activation", "options"),
+    [
+        ("Sigmoid", "sigmoid", {"loss": "bce-with-logits"}),
+        ("Softmax", "softmax", {"loss": "cross-entropy", "label_smoothing": 0.1}),
+        ("LogSoftmax", "log_softmax", {"loss": "causal-lm", "reduction": "sum"}),
+    ],
+)
+def test_loss_is_held_against_probabilities(
+    operator, activation, options, sharpness, tmp_path, monkeypatch
+):
+    def verdicts(scores):
+        nodes = f"z = MatMul(x, W)  other = Neg(z)  y = {operator}(z)"
+        model = _sized("float[n, length, 5] x", nodes, W=sharpness * normal(5, 4))
+        make(model, tmp_path / scores, loss_input_names=[scores], **options)
+        found = onnxgrad.verify(tmp_path / scores, model=model)
+        return {check.name: check.verdict for check in found.losses}
+
+    # The generator would never read the wrong tensor, so the manifest is made to claim it.
+    def load_with_claim(path):
+        subject = load_artifacts(path)
+        subject.loss = subject.loss | {"activation": activation, "reads": "y"}
+        return subject
+
+    monkeypatch.setattr("onnxgrad.checking._verify.load_artifacts", load_with_claim)
+    right, wrong = (verdicts(scores)["its probabilities"] for scores in ("z", "other"))
+    assert right is not Verdict.DISAGREES and wrong is not Verdict.AGREES
+    if sharpness == 1:
+        assert (right, wrong) == (Verdict.AGREES, Verdict.DISAGREES)
 
 
 def test_gradients_of_inputs(tmp_path):

@@ -217,7 +217,7 @@ class Graph:
         model = onnx.load(scratch / "model.onnx", load_external_data=False)
         return Graph(model, scratch, f"{self.label}, optimised")
 
-    def _extract(self, outputs: list[str]) -> onnx.ModelProto:
+    def extract(self, outputs: list[str]) -> onnx.ModelProto:
         nodes = self.nodes(outputs)
         used = {*outputs, *(name for node in nodes for name in reads(node))}
         model = onnx.ModelProto(
@@ -265,7 +265,7 @@ class Graph:
             options.add_session_config_entry(key, value)
         try:
             return onnxruntime.InferenceSession(
-                self._extract(outputs).SerializeToString(), options, ["CPUExecutionProvider"]
+                self.extract(outputs).SerializeToString(), options, ["CPUExecutionProvider"]
             )
         except Exception as error:
             _raise_if_out_of_memory(error)

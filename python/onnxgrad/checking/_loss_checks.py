@@ -8,6 +8,7 @@ from onnxgrad.checking._results import Check, Verdict
 from onnxgrad.checking._rounding import MARGIN, shaken_runs
 from onnxgrad.checking._subject import Subject
 from onnxgrad.checking._surrogate import QUANTIZERS
+from onnxgrad.checking._true_loss import check_against_probabilities
 from onnxgrad.errors import ModelError
 
 
@@ -44,7 +45,10 @@ def check_against_forward(
         for name, array in expected.items():
             spliced.replace(name, spliced.constant(array.astype(actual[name].dtype)))
         expected |= spliced.runner([loss])(feeds)
-    return [_judge(label, training, feeds, actual, expected, loss, tolerance)]
+    return [
+        _judge(label, training, feeds, actual, expected, loss, tolerance),
+        *check_against_probabilities(subject, forward, feeds, actual[loss].item(), tolerance),
+    ]
 
 
 def _predictions(training: Graph, forward: Graph, loss: str) -> list[str]:

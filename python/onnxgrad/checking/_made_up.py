@@ -56,6 +56,7 @@ class InputMaker:
                     self._pinned[declared] = size
         self.missing = [name for name in self._inputs if name not in self._known]
         self.free: dict[str, int] = {}  # The symbols that are ours to choose, with their defaults.
+        self.kinds: dict[str, tuple[int, int]] = {}  # Symbols of one kind tend to be equal.
         for name in self.missing:
             for axis, declared in enumerate(self.dims[name]):
                 is_spatial = axis >= 2 and len(self.dims[name]) >= 4
@@ -63,6 +64,9 @@ class InputMaker:
                 if isinstance(declared, str) and declared not in self._pinned:
                     for symbol in (s for s in symbols_in(declared) if s not in self._pinned):
                         self.free.setdefault(symbol, default)
+                        self.kinds.setdefault(
+                            symbol, (default, len(self.dims[name]) if axis else 0)
+                        )
 
     @functools.cached_property
     def probe(self) -> Probe:
@@ -154,7 +158,7 @@ class InputMaker:
     def _prediction(self) -> tuple[Probe, str] | None:
         """The tensor that a built-in loss reads, and a model that computes it."""
         subject, graph = self._subject, self._subject.graph
-        if subject.load_eval is not None and "reads" in subject.loss:
+        if subject.load_eval is not None and "activation" in subject.loss:
             # The raw scores may have another layout, and only the eval model goes beyond them.
             whole = subject.load_eval()
             if (name := whole.tensor_behind(subject.loss["reads"])) in whole.producers:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from onnxgrad.checking._graph import Arrays, Graph, Runner, reads, with_nested
+from onnxgrad.checking._graph import Array, Arrays, Graph, Runner, attributes_of, reads, with_nested
 from onnxgrad.errors import ModelError
 
-_WINDOWED = ("AveragePool", "Conv", "LpPool", "MaxPool", "STFT")
+_POOLS = ("AveragePool", "LpPool", "MaxPool")
 
 
 class Obstacle(ModelError):
@@ -20,10 +20,20 @@ class Obstacle(ModelError):
         super().__init__(message)
         self.graph, self.position = graph, position
         self.operands = list(nodes[-1].input) if nodes else []
-        self.wants_more = bool(nodes) and nodes[-1].op_type in (*_WINDOWED, "Pad")
+        self.wants_more = bool(nodes) and nodes[-1].op_type in (
+            *_POOLS,
+            "Conv",
+            "Pad",
+            "STFT",
+            "TopK",
+        )
         upstream = graph.nodes(nodes[0].output if nodes else graph.outputs)
         self.sources = {name for node in upstream for name in reads(node)}
         self.detail = re.sub(r"\S+\.(h|cc):\d+", "", message.rpartition("Status Message:")[2])
+
+
+class Cramped(Obstacle):
+    """A pooling window is larger than its input. onnxruntime lets that pass, but ONNX does not."""
 
 
 class Probe:
@@ -31,46 +41,43 @@ class Probe:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph.copy()
-        self._runners: dict[tuple[str, ...], tuple[Runner, dict[str, NodeProto]]] = {}
+        self._runners: dict[tuple[str, ...], Runner] = {}
         order = graph.nodes([*graph.outputs, *graph.producers])
         self._nodes = list(with_nested(self._graph.put(n, n.input, n.output) for n in order))
+        self._pooled_shapes: dict[str, str] = {}  # By the pool's output.
         for position, node in enumerate(self._nodes):
             node.name += f"#{position}"
+            if node.op_type in _POOLS and node.output[0] in graph.producers:
+                shape = self._graph.add("Shape", node.input[:1], TensorProto.INT64)
+                self._pooled_shapes[node.output[0]] = shape
 
     def run(self, outputs: Sequence[str], feeds: Arrays) -> Arrays:
-        """Raises Obstacle if a node fails, or if a window finds no place in its input."""
-        run, counters = self._prepare(tuple(outputs))
+        """Raises Obstacle if a node fails."""
+        if (key := tuple(outputs)) not in self._runners:
+            self._runners[key] = self._graph.runner(outputs, in_order=True)
         try:
-            results = run(feeds)
+            return self._runners[key](feeds)
         except ModelError as error:
             found = [int(number) for number in re.findall(r"#(\d+)' Status", str(error))]
-            nodes = [self._nodes[position] for position in found]
+            nodes = [self._nodes[position] for position in found if position < len(self._nodes)]
             message = re.sub(r"#\d+'", "'", str(error))
             raise Obstacle(message, self._graph, max(found, default=0), nodes) from error
-        for counter, node in counters.items():
-            if not results[counter]:
-                name, _, position = node.name.rpartition("#")
-                raise Obstacle(
-                    f"{self._graph.label} gets too short an input at node {name!r} "
-                    f"({node.op_type}). Choose larger sizes with `dim`, or give real `inputs`.",
-                    self._graph,
-                    int(position),
-                    [node],
-                )
-        return {name: results[name] for name in outputs if name in results}
 
     def gives_numbers(self, outputs: Sequence[str], feeds: Arrays) -> bool:
         """Infinities among finite elements may be masks."""
-        results = [x for x in self.run(outputs, feeds).values() if x.size]
-        return all(np.isfinite(x).any() and not np.isnan(x).any() for x in results)
+        pools = [n for n in self._graph.nodes(outputs) if self._pooled_shapes.keys() & n.output]
+        shapes = [self._pooled_shapes[node.output[0]] for node in pools]
+        results = self.run([*outputs, *shapes], feeds)
+        for node, shape in zip(pools, shapes):
+            if not _window_fits(node, results[shape]):
+                raise Cramped("", self._graph, self._nodes.index(node), [node])
+        return all(
+            np.isfinite(x).any() and not np.isnan(x).any() for x in results.values() if x.size
+        )
 
-    def _prepare(self, outputs: tuple[str, ...]) -> tuple[Runner, dict[str, NodeProto]]:
-        if outputs not in self._runners:
-            counters = {
-                self._graph.add("Size", node.output[:1], TensorProto.INT64): node
-                for node in self._graph.nodes(outputs)
-                if node.op_type in _WINDOWED and not node.domain
-            }
-            run = self._graph.runner([*outputs, *counters], in_order=True)
-            self._runners[outputs] = run, counters
-        return self._runners[outputs]
+
+def _window_fits(pool: NodeProto, shape: Array) -> bool:
+    attributes = attributes_of(pool)
+    extent = (np.array(attributes["kernel_shape"]) - 1) * attributes.get("dilations", 1) + 1
+    padding = np.reshape(attributes.get("pads", [0, 0]), (2, -1)).sum(axis=0)
+    return b"SAME" in attributes.get("auto_pad", b"") or bool((shape[2:] + padding >= extent).all())

@@ -4,22 +4,21 @@ A file does not say which sizes it needs. So the search starts from the defaults
 matter to the node that fails, and goes on from the guess that got furthest.
 """
 
-import bisect
 import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from onnxgrad.checking._dims import size_of, symbols_in
+from onnxgrad.checking._dims import symbols_in
 from onnxgrad.checking._graph import Arrays
 from onnxgrad.checking._made_up import BATCH_SIZE, Choice, InputMaker
-from onnxgrad.checking._probe import Obstacle
+from onnxgrad.checking._operand_dims import OperandDims
+from onnxgrad.checking._probe import Cramped, Obstacle
 
 _MOST_GUESSES = 600
 _MOST_ELEMENTS = 2**23  # In the inputs of a guess, unless the defaults already have more.
-_LARGEST_SIZE = 2**18
 # Powers of two, and what windows over images and sound commonly divide.
 _LADDER = sorted([2**power for power in range(3, 19)] + [28, 48, 96, 224, 320, 384, 480, 16000])
 
@@ -35,7 +34,7 @@ def find_feeds(
 ) -> Arrays:
     """Each trial runs a model, and raises Obstacle or says whether it gave numbers and not NaN.
 
-    If nothing passes, the result is the first guess that ran; if none did, the error is that of
+    If nothing passes, the result is a guess that at least ran; if none did, the error is that of
     the defaults.
     """
     if not maker.missing:
@@ -45,6 +44,7 @@ def find_feeds(
     tried: list[Choice] = []
     obstacles: dict[tuple[int, int, str], Obstacle] = {}
     with_nan: Arrays | None = None
+    cramped: Arrays | None = None
     while leads and len(tried) < _MOST_GUESSES:
         lead = max(leads, key=lambda lead: lead.progress)
         if (choice := next(lead.guesses, None)) is None:
@@ -59,6 +59,7 @@ def find_feeds(
             for trial in trials:
                 passed.append(trial(feeds))
         except Obstacle as obstacle:
+            cramped = cramped or (feeds if isinstance(obstacle, Cramped) else None)
             progress = (len(passed), obstacle.position)
             kind = (*progress, re.sub(r"[-\d]+", "", obstacle.detail))
             if kind not in obstacles and with_nan is None:
@@ -70,9 +71,9 @@ def find_feeds(
         if with_nan is None:
             with_nan = feeds
             leads = [_Lead((0, 0), _other_values(maker, maker.missing, choice))]
-    if with_nan is None:
-        raise next(iter(obstacles.values()))
-    return with_nan
+    if ran := with_nan or cramped:
+        return ran
+    raise next(iter(obstacles.values()))
 
 
 def _other_values(maker: InputMaker, names: list[str], choice: Choice) -> Iterator[Choice]:
@@ -88,23 +89,17 @@ def _guesses_past(obstacle: Obstacle, maker: InputMaker, choice: Choice) -> Iter
     names = [name for name in maker.missing if name in obstacle.sources] or maker.missing
     sizes = maker.sizes(choice)
     groups = _groups(maker, names)
-    dims = [dim for name in obstacle.operands for dim in obstacle.graph.dims(name)]
-    numbers = [dim for dim in dims if isinstance(dim, int)]
+    operands = OperandDims(obstacle, maker.dims)
+    numbers = operands.numbers()
     numbers += map(int, re.findall(r"\b\d{1,6}\b", obstacle.detail))
     numbers = [number for number in dict.fromkeys(numbers) if number > 1]
     sums = [a + b for a, b in itertools.combinations(sorted(set(sizes.values())), 2)]
 
-    solved = [
-        (group, size)
-        for group in groups
-        for dim in dims
-        if isinstance(dim, str)
-        for number in numbers
-        for size in _solve(dim, number, group, sizes)
-    ]
+    solved = [(group, size) for group in groups for size in operands.solve(group, numbers, sizes)]
+    matched = [(group, size) for group in groups for size in sizes.values()]
     # One example is as good as two, whereas a sequence of one element hides much.
-    matched = [(group, 1) for group in groups if maker.free[group[0]] == BATCH_SIZE]
-    matched += [(group, size) for size in (*numbers, *sizes.values(), *sums) for group in groups]
+    matched += [(group, 1) for group in groups if maker.free[group[0]] == BATCH_SIZE]
+    matched += [(group, size) for size in (*numbers, *sums) for group in groups]
     grown = [(group, size) for size in _LADDER for group in groups if size > sizes[group[0]]]
     grown.sort(key=lambda guess: maker.free[guess[0][0]] == BATCH_SIZE)
 
@@ -123,18 +118,7 @@ def _groups(maker: InputMaker, names: list[str]) -> list[list[str]]:
     dims = [dim for name in names for dim in maker.dims[name] if isinstance(dim, str)]
     used = {symbol for dim in dims for symbol in symbols_in(dim)}
     # A batch is seldom at fault, and later inputs should yield to earlier ones.
-    symbols = sorted((s for s in reversed(maker.free) if s in used), key=lambda s: -maker.free[s])
-    kinds = [list(kind) for _, kind in itertools.groupby(symbols, maker.free.get)]
+    symbols = [symbol for symbol in reversed(maker.free) if symbol in used]
+    symbols.sort(key=maker.kinds.__getitem__, reverse=True)
+    kinds = [list(kind) for _, kind in itertools.groupby(symbols, maker.kinds.get)]
     return [kind for kind in kinds if len(kind) > 1] + [[symbol] for symbol in symbols]
-
-
-def _solve(dim: str, wanted: int, group: list[str], sizes: Mapping[str, int]) -> list[int]:
-    """The smallest size of the group's symbols at which `dim` is `wanted`, if there is one."""
-
-    def size_at(size: int) -> int:
-        return size_of(dim, {**sizes, **dict.fromkeys(group, size)})
-
-    if not sizes.keys() >= set(symbols_in(dim)):
-        return []
-    size = bisect.bisect_left(range(_LARGEST_SIZE), wanted, key=size_at)
-    return [size] if size and size_at(size) == wanted else []

@@ -76,7 +76,10 @@ def load_artifacts(path: Path) -> Subject:
         list(graph.outputs),
     )
     gradients = {p.of: p.name for p in found.outputs if p.role in ("gradient", "input_gradient")}
-    needed = [manifest.loss.get("output"), *(gradients.get(n, f"{n}_grad") for n in variables)]
+    needed = [
+        manifest.loss.get("output", "loss"),
+        *(gradients.get(n, f"{n}_grad") for n in variables),
+    ]
     if missing := [name for name in needed if name not in graph.outputs]:
         raise InvalidFileError(
             f"{graph.label} lacks the output {missing[0]!r}; is it of another set?"
