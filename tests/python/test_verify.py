@@ -257,6 +257,15 @@ PARTICULAR = {
         ),
         {"x": (2, 4), "h": (3, 2, 4)},
     ),
+    "a recurrent state": (
+        _sized(
+            "float[?, ?, 4] x, float[?, ?, ?] h",
+            'y = GRU<hidden_size=5>(x, W, R, "", "", h)',
+            W=normal(1, 15, 4),
+            R=normal(1, 15, 5),
+        ),
+        {"h": (1, 7, 5)},
+    ),
     "a logarithm": (
         _sized("float[n, 4] x", "l = Log(x)  y = MatMul(l, W)", W=normal(4, 2)),
         {"x": (2, 4)},
@@ -290,7 +299,7 @@ def test_the_users_sizes_are_never_changed(tmp_path, capsys):
     assert "other sizes with --dim" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("size", [10**6, 10**16, 10**30])
+@pytest.mark.parametrize("size", [10**7, 10**16, 10**30])
 def test_a_lack_of_memory_ends_in_a_message(size, tmp_path, capsys):
     """At the smallest size the input fits, but not its product with itself."""
     nodes = "a = Mul(x, W)  t = Transpose(a)  y = MatMul(a, t)"
@@ -328,6 +337,16 @@ def test_saturation_is_no_alarm(name, bias, tmp_path):
     make(model, tmp_path)
     for seed in range(3):
         found = onnxgrad.verify(tmp_path, model=model, seed=seed)
+        assert found.verdict is not Verdict.DISAGREES, str(found)
+
+
+@pytest.mark.parametrize("target", ["standard", "ort"])
+@pytest.mark.parametrize("margin", [6, 7, 8, 9, 60])
+def test_a_loss_near_zero_is_no_alarm(margin, target, tmp_path):
+    model = confident("y = Identity(z)", margin)
+    make(model, tmp_path, loss="cross-entropy", target=target)
+    for seed in range(5):
+        found = onnxgrad.verify(tmp_path, model=model, inputs={"labels": np.array([0])}, seed=seed)
         assert found.verdict is not Verdict.DISAGREES, str(found)
 
 

@@ -13,7 +13,7 @@ from onnxgrad.checking._graph import Arrays, Graph, with_nested
 
 MARGIN = 4.0  # How many times its estimated error a difference must exceed to count.
 
-_RUNS = 3
+_RUNS = 7
 _ROUNDED_TYPES = (TensorProto.FLOAT16, TensorProto.FLOAT)
 # Their kernels' errors stay the same as the result nears zero.
 _ABSOLUTE = frozenset(
@@ -36,16 +36,21 @@ def shaken_runs(graph: Graph, outputs: Collection[str], feeds: Arrays) -> Iterab
         exact = {name: shaken.fresh_name() for name in rounded}
         shaken.put(node, node.input, [exact.get(name, name) for name in node.output])
         for name, y in exact.items():
-            dtype = shaken.types[y] = graph.types[name]
-            scale = float(np.finfo(helper.tensor_dtype_to_np_dtype(dtype)).eps)
-            single = shaken.cast(y, TensorProto.FLOAT)
-            noise = shaken.add(
-                "RandomNormalLike", [single], TensorProto.FLOAT, scale=scale, seed=float(seed)
-            )
-            noise = shaken.cast(noise, dtype)
-            if not is_absolute:
-                noise = shaken.add("Mul", [y, noise], dtype)
+            shaken.types[y] = graph.types[name]
             del shaken.producers[name]
-            shaken.replace(name, shaken.add("Add", [y, noise], dtype))
+            shaken.replace(name, _with_error(shaken, y, is_absolute, seed))
     run = shaken.runner(outputs)
     return (run(feeds) for _ in range(_RUNS))
+
+
+def _with_error(graph: Graph, y: str, is_absolute: bool, seed: int) -> str:
+    dtype, single = graph.types[y], TensorProto.FLOAT
+    epsilon = np.float32(np.finfo(helper.tensor_dtype_to_np_dtype(dtype)).eps)
+    # Only the sign is random, since a smaller error would round away.
+    draw = graph.add("RandomNormalLike", [graph.cast(y, single)], single, seed=float(seed))
+    error = graph.add(
+        "Mul", [graph.add("Sign", [draw], single), graph.constant(np.array(epsilon))], single
+    )
+    if not is_absolute:
+        error = graph.add("Add", [error, graph.constant(np.ones((), np.float32))], single)
+    return graph.add("Add" if is_absolute else "Mul", [y, graph.cast(error, dtype)], dtype)

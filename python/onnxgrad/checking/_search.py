@@ -108,9 +108,22 @@ def _guesses_past(obstacle: Obstacle, maker: InputMaker, choice: Choice) -> Iter
             if any(sizes[symbol] != size for symbol in group):
                 yield replace(choice, sizes={**choice.sizes, **dict.fromkeys(group, size)})
 
+    yield from _shapes_asked_for(obstacle, maker, names, choice)
     yield from resized(grown + solved + matched if obstacle.wants_more else solved + matched)
     yield from _other_values(maker, names, choice)
     yield from resized(grown + [(group, size) for size in (4, 3, 2, 1, 0) for group in groups])
+
+
+def _shapes_asked_for(
+    obstacle: Obstacle, maker: InputMaker, names: list[str], choice: Choice
+) -> Iterator[Choice]:
+    """Some kernels spell out the shape that they want, which may differ in several dims."""
+    wanted = re.search(r"(?:must have|[Ee]xpected)[^{]*\{([\d, ]+)\}", obstacle.detail)
+    shape = [int(size) for size in re.findall(r"\d+", wanted[1])] if wanted else []
+    for dims in (maker.dims[name] for name in reversed(names)):
+        if shape and len(dims) == len(shape):
+            sizes = {str(dim): size for dim, size in zip(dims, shape) if dim in maker.free}
+            yield replace(choice, sizes={**choice.sizes, **sizes})
 
 
 def _groups(maker: InputMaker, names: list[str]) -> list[list[str]]:

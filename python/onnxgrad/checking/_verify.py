@@ -215,8 +215,8 @@ class _GradientChecker:
             [norm(run[output] - self._record[output]) for output in outputs.values()]
             for run in shaken_runs(steps.graph, outputs.values(), self._feeds)
         ]
-        # The median ignores a run that happens to cross a kink.
-        return dict(zip(outputs, np.median(np.nan_to_num(runs, nan=math.inf), axis=0)))
+        # The second largest, since one run may cross a kink, and in others the errors cancel.
+        return dict(zip(outputs, np.sort(np.nan_to_num(runs, nan=math.inf), axis=0)[-2]))
 
     @functools.cached_property
     def _loss_scatter(self) -> float:
