@@ -5,6 +5,7 @@
 #include "base/dim.h"
 #include "base/dtype.h"
 #include "base/limits.h"
+#include "shape/ml_domain.h"
 #include "shape/rules.h"
 
 namespace onnxgrad {
@@ -19,8 +20,15 @@ ShapeRule FindRule(const Node& node) {
     AddControlFlowShapes(*all);
     return all;
   }();
-  const auto found = node.domain.empty() ? rules.find(node.op_type) : rules.end();
-  return found == rules.end() ? nullptr : found->second;
+  static const ShapeRules& ml_rules = *[] {
+    auto* all = new ShapeRules;
+    AddMlShapes(*all);
+    return all;
+  }();
+  if (!node.domain.empty() && node.domain != kMlDomain) return nullptr;
+  const ShapeRules& table = node.domain.empty() ? rules : ml_rules;
+  const auto found = table.find(node.op_type);
+  return found == table.end() ? nullptr : found->second;
 }
 
 // One step back along the way by which `size` reached a place. An axis of -1 means that the value

@@ -63,6 +63,7 @@ void AddMathShapes(ShapeRules& rules);
 void AddLayoutShapes(ShapeRules& rules);
 void AddWindowShapes(ShapeRules& rules);
 void AddControlFlowShapes(ShapeRules& rules);
+void AddMlShapes(ShapeRules& rules);  // For the domain ai.onnx.ml.
 
 // ONNX's own inference, for operators without a rule.
 void InferWithOnnx(Inference& n);
