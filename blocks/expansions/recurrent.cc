@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/strings/ascii.h"
 #include "base/text.h"
 #include "blocks/expansions/activation.h"
 #include "blocks/expansions/expansions.h"
@@ -44,6 +45,13 @@ struct Direction {
     return activations[which](clip ? Op("Clip", {x, -*clip, *clip}) : x);
   }
 };
+
+// DynamicQuantizeLSTM rounds what it multiplies by its weights to 8 bits.
+Value AsMultiplied(const NodeView& n, Value x) {
+  if (n.op_type() != "DynamicQuantizeLSTM") return x;
+  const Values quantized = n.builder().Op("DynamicQuantizeLinear", {x}, {}, 3);
+  return Op("DequantizeLinear", {quantized[0], quantized[1], quantized[2]});
+}
 
 Value PlusBias(Value x, Value bias) { return bias ? x + bias : x; }
 
@@ -86,10 +94,10 @@ Step LstmStep(const NodeView& n, const Direction& d) {
   const bool coupled = n.Int("input_forget") != 0;
   Values peepholes;
   for (int64_t i = 0; d.peepholes && i < 3; ++i) peepholes.push_back(d.Gates(d.peepholes, i));
-  return [d, coupled, peepholes](Value projected, const Values& states) -> Values {
+  return [n, d, coupled, peepholes](Value projected, const Values& states) -> Values {
     // ONNX's order: input, output, forget, candidate.
-    const Values sums =
-        SplitGates(projected + PlusBias(MatMul(states[0], d.state_weights), d.state_bias), 4);
+    const Value recalled = MatMul(AsMultiplied(n, states[0]), d.state_weights);
+    const Values sums = SplitGates(projected + PlusBias(recalled, d.state_bias), 4);
     const auto gate = [&](size_t i, Value cell) {
       return d.Activate(0, peepholes.empty() ? sums[i] : sums[i] + peepholes[i] * cell);
     };
@@ -107,6 +115,12 @@ struct Cell {
   std::vector<std::string> default_activations;
   Step (*make_step)(const NodeView&, const Direction&);
 };
+
+// onnxruntime takes 0 for a parameter of these that the node leaves out, whatever ONNX says.
+bool DefaultsToZero(const std::string& activation) {
+  const std::string name = absl::AsciiStrToLower(activation);
+  return name == "affine" || name == "scaledtanh" || name == "thresholdedrelu";
+}
 
 // Those of all directions. Each takes the next alpha and beta only if it has such a parameter.
 std::vector<Activation> ReadActivations(const NodeView& n, const Cell& cell, size_t directions,
@@ -126,8 +140,12 @@ std::vector<Activation> ReadActivations(const NodeView& n, const Cell& cell, siz
   };
   std::vector<Activation> activations;
   for (size_t i = 0; i < needed && !check.failed(); ++i) {
-    activations.push_back(FindActivation(
-        names.empty() ? cell.default_activations[i % per_direction] : names[i], next, check));
+    const std::string name = names.empty() ? cell.default_activations[i % per_direction] : names[i];
+    const auto parameter = [&](size_t which) {
+      const std::optional<double> given = next(which);
+      return given || !DefaultsToZero(name) ? given : 0;
+    };
+    activations.push_back(FindActivation(name, parameter, check));
   }
   return activations;
 }
@@ -228,6 +246,7 @@ Values Recurrent(const NodeView& n, const Cell& cell) {
     active = AlongAxis(Iota(SizeOf(x, 0)), 0, 3) < lengths;
     x = Where(active, x, 0);  // Padding may hold anything, even NaN.
   }
+  x = AsMultiplied(n, x);
 
   std::vector<Values> parts(1 + cell.states);
   for (int64_t index = 0; index < directions; ++index) {
