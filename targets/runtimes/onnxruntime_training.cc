@@ -9,6 +9,8 @@
 #include "base/text.h"
 #include "blocks/indexing.h"
 #include "blocks/nodes.h"
+#include "ir/rewrite.h"
+#include "onnx_io/expand.h"
 #include "shape/einsum.h"
 #include "targets/runtimes/explicit_padding.h"
 #include "targets/runtimes/faults.h"
@@ -96,12 +98,61 @@ std::optional<Values> CenteredLayerNorm(const NodeView& n) {
   return outputs;
 }
 
+// Whether a size can be zero although no input is empty, as that of `x[1:]` can.
+bool MayVanish(const Dim& size) {
+  if (!IsResolved(size)) return true;
+  const Dim smallest = ParseDim(size.ToString(), [](const std::string&) { return Dim(1); });
+  return smallest.constant() ? smallest.constant() <= 0 : !IsPolynomial(size);
+}
+
 std::optional<Values> PaddedGemm(const NodeView& n) {
-  if (!n.node().generated || n.Int("transA") == 0 || n.Int("transB") != 0 ||
-      IsResolved(n.x().dim(0)))
+  const int64_t left_axis = n.Int("transA") != 0 ? 0 : 1;
+  const int64_t right_axis = n.Int("transB") != 0 ? 1 : 0;
+  if (!n.node().generated || !MayVanish(n.x(0).dim(left_axis)) ||
+      !MayVanish(n.x(1).dim(right_axis)))
     return std::nullopt;
-  const auto padded = [](Value x) { return Op("Pad", {x, Ints{0, 0, 1, 0}}); };
-  return Values{Op("Gemm", {padded(n.x(0)), padded(n.x(1)), n.x(2)}, n.attributes())};
+  const auto padded = [](Value x, int64_t axis) {
+    return Op("Pad", {x, Ints{0, 0, 1 - axis, axis}});
+  };
+  return Values{
+      Op("Gemm", {padded(n.x(0), left_axis), padded(n.x(1), right_axis), n.x(2)}, n.attributes())};
+}
+
+// Moving a tensor and its zero point by the same amount changes nothing.
+std::optional<Values> UnsignedConvInteger(const NodeView& n) {
+  Operands inputs = {n.x(0), n.x(1), n.x(2), n.x(3)};
+  const auto shifted = [](Value x) { return Cast(Cast(x, DType::kInt32) + 128, DType::kUint8); };
+  bool changed = false;
+  for (const size_t i : {0, 1}) {
+    if (n.x(i).dtype() != DType::kInt8) continue;
+    inputs[i] = shifted(n.x(i));
+    inputs[i + 2] = shifted(n.x(i + 2) ? n.x(i + 2) : n.builder().Scalar(0, DType::kInt8));
+    changed = true;
+  }
+  return changed ? std::optional(Values{Op("ConvInteger", inputs, n.attributes())}) : std::nullopt;
+}
+
+Values WithoutQLinearMatMul(Arena& arena, const Model& model, int opset) {
+  if (opset < 21) return model.roots();
+  const auto is_dequantized = [](Value x) { return ProducerIf(x, "DequantizeLinear") != nullptr; };
+  const auto copy_product = [&](const Node& node, const Node&) -> std::optional<Values> {
+    if (!node.Is("MatMul") || !std::ranges::all_of(node.inputs, is_dequantized))
+      return std::nullopt;
+    const Arena::Origin origin(node);
+    return Values{Op("Sum", {MatMul(node.inputs[0], node.inputs[1])})};
+  };
+  const auto is_fused = [](const Node& node) { return node.Is("QLinearMatMul"); };
+  return Rewriter(arena, copy_product).Run(ExpandWhere(arena, model.roots(), is_fused));
+}
+
+// HardSigmoid, which Keras writes for its gates, is safe but for RNN.
+std::optional<Values> ExpandedIfActivationsAreUnusual(const NodeView& n) {
+  const auto is_usual = [&n](const std::string& name) {
+    return name == "Sigmoid" || name == "Tanh" || name == "Relu" ||
+           (name == "HardSigmoid" && n.op_type() != "RNN");
+  };
+  if (std::ranges::all_of(n.StringList("activations"), is_usual)) return std::nullopt;
+  return TryExpand(n.node());
 }
 
 }  // namespace
@@ -151,12 +202,33 @@ Runtime OnnxRuntimeTraining() {
            .after_lowering = CenteredLayerNorm},
           {.versions = "1.19.2",
            .fault = "Gemm refuses to sum over no rows, as a weight's gradient does for an expert "
-                    "without tokens",
-           .form = "a row of zeros, where the count depends on data",
+                    "without tokens or for an empty slice",
+           .form = "a row of zeros, where the count can be zero",
            .test = "composite_cases.py:NonZero(chosen)",
            .destinations = kTrainingApi,
            .operators = {"Gemm"},
            .after_lowering = PaddedGemm},
+          {.versions = "1.19.2",
+           .fault = "RNN reads its activations' parameters by direction, and takes 0 for omitted "
+                    "ones. Other runtimes differ on the defaults of GRU and LSTM too",
+           .form = "the loop that the training model runs",
+           .test = "test_expansions_recurrent.py:test_omitted_parameters",
+           .operators = {"RNN", "GRU", "LSTM"},
+           .before_lowering = ExpandedIfActivationsAreUnusual},
+          {.versions = "1.19.2",
+           .fault = "ConvInteger has no kernel for signed integers",
+           .form = "unsigned ones, with a zero point that is 128 higher",
+           .test = "test_expansions_quantized.py:test_on_the_training_runtime",
+           .destinations = kTrainingApi,
+           .operators = {"ConvInteger"},
+           .before_lowering = UnsignedConvInteger},
+          {.versions = "1.19.2",
+           .fault =
+               "QLinearMatMul has no kernel in opset 21, but the optimizer fuses nodes into it",
+           .form = "a MatMul of floats, and a Sum of it alone that keeps the nodes apart",
+           .test = "test_expansions_quantized.py:test_on_the_training_runtime",
+           .destinations = kTrainingApi,
+           .last = WithoutQLinearMatMul},
       }};
 }
 

@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 from expansion_support import (
     check_expansion,
+    check_forward,
     check_in_dtype,
     int32,
     kernel,
     refusal_of,
     restated,
 )
+from ort_training import Job, needs_runtime, run_jobs
 from support import assert_close, generate, normal, run
 
 COVERED = {"RNN", "GRU", "LSTM"}
@@ -123,6 +125,39 @@ def test_activations_run_in_float64(case, tmp_path):
     check_in_dtype(case, np.float64, tmp_path)
 
 
+def with_omitted_parameters(op, name):
+    """The reverse direction gets what is left of one alpha, and no beta."""
+    names = {"RNN": [name], "GRU": ["Sigmoid", name], "LSTM": ["Sigmoid", name, "Tanh"]}[op]
+    listed = ", ".join(f'"{entry}"' for entry in 2 * names)
+    return recurrent(op, f"activations=[{listed}], activation_alpha=[0.4]", "bidirectional", "h")
+
+
+OMITTED = [
+    with_omitted_parameters(op, name)
+    for op in GATES
+    for name in ("ThresholdedRelu", "Affine", "ScaledTanh", "LeakyRelu", "Elu", "HardSigmoid")
+]
+
+
+@pytest.mark.parametrize("case", OMITTED, ids=repr)
+def test_omitted_parameters(case, tmp_path):
+    check_forward(case, tmp_path)
+    evaluation = run(tmp_path / "artifacts" / "eval_model.onnx", case.variables)
+    case.expected.assert_loss(evaluation["loss"], 0)
+
+
+@needs_runtime
+def test_omitted_parameters_on_the_training_runtime(tmp_path):
+    jobs = {
+        case: Job(generate(case.model(), tmp_path / str(index), target="ort"), {})
+        for index, case in enumerate(OMITTED)
+    }
+    run_jobs(jobs.values())
+    for case, job in jobs.items():
+        case.expected.assert_loss(job.results()["loss"], 0)
+        case.expected.assert_loss(job.results()["eval_loss"], 0)
+
+
 def test_padding_may_hold_nan(tmp_path):
     case = COMPLETE[2]
     options = ["--optimizer", "none", "--requires-grad", *case.variables]
@@ -163,7 +198,6 @@ def test_one_model_serves_every_length(steps, tmp_path):
         ("clip=-1.0", "clip"),
         ('activations=["Tanh"]', "2 activations"),
         ('activations=["Sigmoid", "Wobble"]', "Wobble"),
-        ('activations=["Sigmoid", "ScaledTanh"]', "no default"),
     ],
 )
 def test_refusals(attributes, reason, tmp_path):
