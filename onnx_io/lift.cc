@@ -5,10 +5,11 @@
 
 #include "absl/strings/match.h"
 #include "base/dtype.h"
+#include "blocks/convolution.h"
+#include "blocks/expansions/constants.h"
 #include "blocks/indexing.h"
 #include "blocks/nodes.h"
 #include "ir/rewrite.h"
-#include "onnx/onnx_pb.h"
 #include "onnx_io/expand.h"
 #include "shape/einsum.h"
 
@@ -163,7 +164,7 @@ class Lifter {
     }
   }
 
-  // The operators whose old meaning takes several nodes.
+  // The operators whose meaning takes other nodes.
   std::optional<Values> Respell() {
     if (Before(13, "Softmax") || Before(13, "LogSoftmax") || Before(13, "Hardmax")) {
       // These worked on all axes from `axis` on at once.
@@ -186,7 +187,30 @@ class Lifter {
     }
     if (node_.Is("Upsample") || Before(11, "Resize")) return Values{OldResize()};
     if (Before(9, "Scan")) return BatchedScan();
+    if (node_.Is("ConvTranspose")) return ConvTransposeWithExplicitPads();
     return std::nullopt;
+  }
+
+  // With SAME padding, ONNX's inference adds output_padding to a size that already holds it, and
+  // onnxruntime builds on both sizes. What its kernel crops does not depend on the input.
+  std::optional<Values> ConvTransposeWithExplicitPads() {
+    const Ints extra = n_.IntList("output_padding");
+    if (!n_.String("auto_pad").starts_with("SAME") || n_.has("output_shape") ||
+        std::ranges::count(extra, 0) == std::ssize(extra)) {
+      return std::nullopt;
+    }
+    const std::optional<Window> window = ReadWindow(n_, std::ssize(extra), n_.x(1));
+    if (!window || !n_.x(1)) return std::nullopt;
+    const Value reach = (SpatialSizes(n_.x(1)) - 1) * window->dilations + 1;
+    const Value total = Max(reach + extra - window->strides, 0);
+    const Value before = window->auto_pad == "SAME_UPPER" ? total / 2 : total - total / 2;
+    for (const char* name : {"auto_pad", "pads"}) node_.attributes.erase(name);
+    if (const std::optional<Ints> pads = Concat({before, total - before}, 0).constant_ints()) {
+      node_.attributes.emplace("pads", *pads);
+      return std::nullopt;
+    }
+    const Value whole = StandIn(node_.op_type, node_.inputs, node_.attributes)[0];
+    return Values{PadOrCrop(whole, 2, -before, before - total)};
   }
 
   Value OldResize() {
@@ -253,14 +277,6 @@ TensorPtr ConstantTensor(const Node& node) {
     }
     return MakeTensor(dtype, scalar ? Ints() : Ints{std::ssize(list)}, elements);
   };
-  const auto strings = [](const std::vector<std::string>& list, bool scalar) {
-    onnx::TensorProto elements;
-    elements.mutable_string_data()->Add(list.begin(), list.end());
-    return std::make_shared<const Tensor>(
-        Tensor{.dtype = DType::kString,
-               .dims = scalar ? Ints() : Ints{std::ssize(list)},
-               .serialized_elements = elements.SerializeAsString()});
-  };
   if (const auto* tensor = std::get_if<TensorPtr>(&content)) return *tensor;
   if (const auto* one = std::get_if<int64_t>(&content))
     return numbers(DType::kInt64, Ints{*one}, true);
@@ -269,9 +285,9 @@ TensorPtr ConstantTensor(const Node& node) {
     return numbers(DType::kFloat32, std::vector{*one}, true);
   if (const auto* list = std::get_if<std::vector<float>>(&content))
     return numbers(DType::kFloat32, *list, false);
-  if (const auto* one = std::get_if<std::string>(&content)) return strings({*one}, true);
+  if (const auto* one = std::get_if<std::string>(&content)) return StringTensor({*one}, {});
   if (const auto* list = std::get_if<std::vector<std::string>>(&content))
-    return strings(*list, false);
+    return StringTensor(*list, {std::ssize(*list)});
   return nullptr;
 }
 

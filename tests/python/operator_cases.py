@@ -104,6 +104,20 @@ BROADCASTS = [
 ]
 
 MATRICES = [
+    # The weight's gradient sums over no rows.
+    *each(
+        "r = Slice(x, one, end)  $  t = ReduceSum<keepdims=0>(m, first)  y = Add(t, B)",
+        "m = MatMul(r, W) | m = Gemm<transB=1>(r, W) | "
+        "s = Transpose(r)  m = Gemm<transA=1>(s, W) | "
+        "s = Transpose(r)  p = MatMul(W, s)  m = Transpose(p)",
+        oracle=lambda x, W, B: (x[1:] @ W).sum(0) + B,
+        x=(1, 3),
+        W=(3, 3),
+        B=(3,),
+        one=[1],
+        end=[END],
+        first=[0],
+    ),
     *(
         Case("y = MatMul(a, b)", a=a, b=b)
         for a, b in [
@@ -378,6 +392,17 @@ CONVOLUTIONS = [
         "<dilations=[2,2],strides=[3,2],output_padding=[2,1],pads=[1,1,1,1]>",
         x=(2, 2, 3, 3),
         W=(2, 3, 3, 2),
+        B=(3,),
+        oracle=ORT,
+    ),
+    *each(
+        'y = ConvTranspose<auto_pad="SAME_$>(x, w, B)',
+        'UPPER",strides=[2,2],output_padding=[1,1] | LOWER",strides=[2,2],output_padding=[1,0] | '
+        'UPPER",strides=[5,4],output_padding=[1,3] | '
+        'LOWER",strides=[3,3],dilations=[2,1],output_padding=[1,2] | '
+        'UPPER",strides=[2,2],output_padding=[1,1],output_shape=[6,5]',
+        x=(2, 2, 3, 3),
+        w=(2, 3, 3, 2),
         B=(3,),
         oracle=ORT,
     ),
