@@ -1,24 +1,31 @@
+#include <set>
+
 #include "autograd/rules.h"
 #include "blocks/expansions/expansions.h"
 #include "blocks/kernels.h"
 #include "ir/schema.h"
+#include "onnx/defs/schema.h"
 #include "onnxgrad/gradients.h"
+#include "shape/ml_domain.h"
 
 namespace onnxgrad {
 namespace {
 
-OperatorCoverage CoverageOf(const std::string& op_type, const Rules& rules, Schemas& schemas) {
+OperatorCoverage CoverageOf(const std::string& domain, const std::string& op_type,
+                            const Rules& rules, Schemas& schemas) {
   // These are read as Resize and ScatterElements.
   const bool is_lifted = op_type == "Upsample" || op_type == "Scatter";
-  OperatorCoverage entry{.op_type = op_type};
-  if (const Rule* rule = rules.Find("", op_type)) {
+  OperatorCoverage entry{.domain = domain, .op_type = op_type};
+  if (const Rule* rule = rules.Find(domain, op_type)) {
     entry.coverage = rule->apply ? Coverage::kRule : Coverage::kNoDerivative;
-  } else if (is_lifted || AllExpansions().contains({"", op_type})) {
+  } else if (is_lifted || AllExpansions().contains({domain, op_type})) {
     entry.coverage = Coverage::kExpansion;
-  } else if (schemas.Find("", op_type)->has_function_body()) {
+  } else if (schemas.Find(domain, op_type)->has_function_body()) {
     entry.coverage = Coverage::kFunctionBody;
   } else if (op_type == "BitCast") {
     entry.reason = "what the bits mean in their new type is known only to the model's author";
+  } else if (domain == kMlDomain) {
+    entry.reason = "a map carries no gradient";
   }
   return entry;
 }
@@ -46,7 +53,14 @@ std::vector<OperatorCoverage> ListOperators() {
   Schemas schemas;
   std::vector<OperatorCoverage> operators;
   for (const std::string& op_type : StandardOperators()) {
-    operators.push_back(CoverageOf(op_type, rules, schemas));
+    operators.push_back(CoverageOf("", op_type, rules, schemas));
+  }
+  std::set<std::string> ml_operators;
+  for (const onnx::OpSchema& schema : onnx::OpSchemaRegistry::get_all_schemas()) {
+    if (schema.domain() == kMlDomain) ml_operators.insert(schema.Name());
+  }
+  for (const std::string& op_type : ml_operators) {
+    operators.push_back(CoverageOf(kMlDomain, op_type, rules, schemas));
   }
   for (const auto& [key, expansion] : AllExpansions()) {
     const auto& [domain, op_type] = key;

@@ -6,6 +6,7 @@
 #include "base/dim.h"
 #include "base/dtype.h"
 #include "base/limits.h"
+#include "blocks/expansions/ml_predictors.h"
 #include "blocks/nodes.h"
 #include "ir/schema.h"
 #include "onnx_io/expand.h"
@@ -35,6 +36,13 @@ std::optional<bool> DecidedByShapes(Value condition) {
   }
   const std::optional<double> decided = reads_shape ? condition.constant_scalar() : std::nullopt;
   return decided ? std::optional(*decided != 0) : std::nullopt;
+}
+
+// These mix quantization scales with real weights among their inputs. Once they are expanded, the
+// choice of parameters sees which is which.
+bool HidesScales(const Node& node) {
+  return node.IsMicrosoft("DynamicQuantizeLSTM") || node.IsMicrosoft("QAttention") ||
+         node.IsMicrosoft("QEmbedLayerNormalization") || node.IsMicrosoft("QGemm");
 }
 
 Type WithoutAxes(Type type, const Ints& axes) {
@@ -268,7 +276,49 @@ Values GraphReader::ReadNode(const onnx::NodeProto& proto, NameScope& scope) {
   if (const onnx::FunctionProto* function = source_->functions.Find(proto)) {
     return ReadCall(std::move(node), *function, proto.output_size());
   }
-  return ReadOperator(std::move(node), proto, scope);
+  const Values outputs = ReadOperator(std::move(node), proto, scope);
+  const Node* added = Producer(outputs[0]);
+  if (added == nullptr || added->domain.empty() || KeepsWhole(*added)) return outputs;
+  // A function's attributes may differ from call to call, so there they stay constants.
+  if (IsLinearModel(*added) && call_attributes_ == nullptr)
+    return ReadLinearModel(*added, proto, scope);
+  return HidesScales(*added) ? TryExpand(*added).value_or(outputs) : outputs;
+}
+
+bool GraphReader::KeepsWhole(const Node& node) const {
+  const auto& keeps_call = source_->options.keeps_call;
+  return keeps_call && keeps_call(node.domain, node.op_type);
+}
+
+std::string GraphReader::UnusedName(const std::string& wanted, const NameScope& scope) const {
+  absl::flat_hash_set<std::string_view> taken;
+  for (const Initializer& weight : source_->initializers) taken.insert(weight.value.def()->name);
+  for (const NameScope* at = &scope; at != nullptr; at = at->outer) {
+    for (const auto& [name, value] : at->values) taken.insert(name);
+    for (const onnx::NodeProto& node : at->graph->node())
+      taken.insert(node.output().begin(), node.output().end());
+  }
+  std::string name = wanted;
+  for (int number = 1; taken.contains(name); ++number) name = Text(wanted, "_", number);
+  return name;
+}
+
+// The weights among its attributes become initializers, so that they can train.
+Values GraphReader::ReadLinearModel(const Node& node, const onnx::NodeProto& proto,
+                                    NameScope& scope) {
+  const Arena::Origin origin(arena_, node.name, [&node] { return Describe(node); });
+  Values& weights = source_->attribute_weights[&proto];
+  if (weights.empty()) {
+    weights = LinearWeights(View(node));
+    if (AnyPoisoned(weights)) return weights;
+    for (const Value weight : weights) {
+      std::string& name = weight.def()->name;
+      name = UnusedName(Text(proto.name().empty() ? node.op_type : node.name, ".", name), scope);
+      Define(scope, name, weight);
+      source_->initializers.push_back({weight});
+    }
+  }
+  return LinearModel(View(node), weights);
 }
 
 Values GraphReader::ReadCall(Node node, const onnx::FunctionProto& function, size_t output_count) {
@@ -279,11 +329,7 @@ Values GraphReader::ReadCall(Node node, const onnx::FunctionProto& function, siz
                                n.node().generated ? "" : n.node().name);
   };
   Values outputs = inline_body(NodeView(&arena_, &node));
-  const auto& keeps_call = source_->options.keeps_call;
-  if (AnyPoisoned(outputs) || outputs.empty() || !keeps_call ||
-      !keeps_call(node.domain, node.op_type)) {
-    return outputs;
-  }
+  if (AnyPoisoned(outputs) || outputs.empty() || !KeepsWhole(node)) return outputs;
   std::vector<Type> types;
   for (const Value output : outputs) types.push_back(output.type());
   node.call = inline_body;

@@ -37,6 +37,7 @@ class GraphReader {
     std::vector<Initializer> initializers;
     Values constants;
     absl::flat_hash_map<const onnx::TensorProto*, Value> weights;
+    absl::flat_hash_map<const onnx::NodeProto*, Values> attribute_weights;
   };
 
   GraphReader(Arena& arena, std::shared_ptr<Source> source, Opsets opsets)
@@ -61,6 +62,9 @@ class GraphReader {
   Value ReadConstant(const Node& node);
   Values ReadCall(Node node, const onnx::FunctionProto& function, size_t output_count);
   Values ReadOperator(Node node, const onnx::NodeProto& proto, const NameScope& scope);
+  Values ReadLinearModel(const Node& node, const onnx::NodeProto& proto, NameScope& scope);
+  std::string UnusedName(const std::string& wanted, const NameScope& scope) const;
+  bool KeepsWhole(const Node& node) const;
   const Graph* ReadBody(const Node& node, const onnx::GraphProto& proto, const NameScope& scope);
   const Graph* ReadSubgraph(const onnx::GraphProto& proto, const NameScope& outer,
                             const std::vector<Type>& input_types, bool is_loop_body);

@@ -1,6 +1,7 @@
 // Operators through which no gradient passes.
 
 #include "autograd/rules.h"
+#include "shape/ml_domain.h"
 
 namespace onnxgrad {
 
@@ -23,6 +24,11 @@ void AddDiscreteRules(Rules& rules) {
   // Samples.
   rules.AddWithoutDerivative({"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike",
                               "RandomUniform", "RandomUniformLike"});
+  // Look-ups, and trees, which are flat between their thresholds.
+  for (const char* op_type : {"Binarizer", "CategoryMapper", "LabelEncoder", "OneHotEncoder",
+                              "TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor"}) {
+    rules.Add(kMlDomain, op_type, nullptr);
+  }
   rules.Add(kInternalDomain, "StopGradient", nullptr);
 }
 

@@ -26,6 +26,10 @@ using Expansions = std::map<std::pair<std::string, std::string>, Expansion>;
 
 const Expansions& AllExpansions();
 
+// Expands the node as if it were that operator of that domain, with these inputs.
+Values ExpandAs(const NodeView& n, const std::string& domain, const std::string& op_type,
+                Values inputs);
+
 // One per family.
 void AddBasicExpansions(Expansions& table);
 void AddNormExpansions(Expansions& table);
@@ -37,6 +41,8 @@ void AddSamplingExpansions(Expansions& table);
 void AddRegionExpansions(Expansions& table);
 void AddFusedExpansions(Expansions& table);
 void AddFusedAttentionExpansions(Expansions& table);
+void AddMlFeatureExpansions(Expansions& table);
+void AddMlPredictorExpansions(Expansions& table);
 void AddKernelExpansions(Expansions& table);
 void AddBarrierExpansion(Expansions& table);
 
