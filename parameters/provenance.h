@@ -59,8 +59,8 @@ struct ExportRecord {
   std::string how_not_to_fold =
       "Export with optimize=False (dynamo) or do_constant_folding=False (TorchScript).";
 
-  bool names_only_module_tensors =
-      false;                         // An initializer with a real name is a parameter or a buffer.
+  // Each initializer with a real name is a parameter or a buffer.
+  bool names_only_module_tensors = false;
   bool names_sources = false;        // The file says what each folded weight was made from.
   bool drops_without_trace = false;  // A parameter may be gone although `absent` lacks it.
   absl::node_hash_map<const ValueDef*, Provenance> weights;
