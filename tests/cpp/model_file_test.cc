@@ -113,6 +113,16 @@ TEST_F(ModelFileTest, RefusesDimsThatDoNotFitTheData) {
   }
 }
 
+TEST_F(ModelFileTest, TakesAnExternalLengthOfZeroForTheTensorsOwn) {
+  scratch.Write("model/data", "12345678..");
+  onnx::ModelProto model;
+  ASSERT_TRUE(model.ParseFromString(ExternalModel("data")));
+  auto* entry = model.mutable_graph()->mutable_initializer(0)->add_external_data();
+  entry->set_key("length");
+  entry->set_value("0");
+  EXPECT_EQ(WeightOf(Open(model.SerializeAsString())).value(), "12345678");
+}
+
 TEST_F(ModelFileTest, ReadsExternalDataWithinItsFolder) {
   const fs::path data = scratch.Write("model/sub/data", "..12345678");
   const auto file = Open(ExternalModel("./sub/data", "2"));
@@ -148,6 +158,10 @@ TEST_F(ModelFileTest, FollowsAHuggingFaceCacheToItsOwnBlobsOnly) {
   scratch.Write("models--a/blobs/2c", "12345678");
   fs::create_symlink("../../../blobs/2c", snapshot / "data");
   EXPECT_EQ(WeightOf(ModelFile::Open(snapshot / "net.onnx")).value(), "12345678");
+  // A repository's blob may link on into the store that all repositories share.
+  fs::remove(scratch / "models--a/blobs/2c");
+  fs::create_symlink(scratch.Write("blobs/2c/2c", "87654321"), scratch / "models--a/blobs/2c");
+  EXPECT_EQ(WeightOf(ModelFile::Open(snapshot / "net.onnx")).value(), "87654321");
   fs::remove(snapshot / "data");
   fs::create_symlink(scratch.Write("models--b/blobs/2c", "12345678"), snapshot / "data");
   EXPECT_TRUE(

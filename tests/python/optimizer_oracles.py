@@ -46,6 +46,7 @@ OPTIMIZERS = {
         torch.optim.Adafactor, weight_decay=0.3
     ),
 }
+ORT_OPTIMIZERS = [key for key in OPTIMIZERS if "--momentum" not in key and "adafactor" not in key]
 
 
 def train_in_torch(options, weights, loss_of, steps):

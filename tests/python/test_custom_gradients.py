@@ -4,7 +4,11 @@ import numpy as np
 import onnx
 import pytest
 from small_models import MLP_FEEDS, mlp, mlp_gradient
-from support import assert_close, build_model, check_structure, generate, normal, refusal
+from support import assert_close, build_model, check_structure, generate, normal, refusal, run
+
+import onnxgrad
+from onnxgrad import ops
+from onnxgrad.artifacts import generate_artifacts
 
 X, W = normal(2, 3), normal(3) * 3
 
@@ -98,3 +102,17 @@ def test_input_gradient(tmp_path):
     assert_close(results["W1_grad"], mlp_gradient("W1"))
     assert list(artifacts.checkpoint) == ["W1"]
     assert "standard" in refusal(mlp(), tmp_path, *options, target="ort")
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_where_chooses_between_two_numbers(dtype, tmp_path):
+    element = "float" if dtype is np.float32 else "double"
+    model = build_model(
+        f"g () => ({element} y) {{ r = Round(W)  y = ReduceSum<keepdims=0>(r) }}",
+        {"W": np.array([-1, 2], dtype)},
+    )
+    with onnxgrad.gradients.scoped_gradients():
+        onnxgrad.gradient("", "Round")(lambda n: n.dy() * ops.Where(n.x() > 0, 1.0, 0.1))
+        generate_artifacts(model, artifact_directory=tmp_path, target="standard")
+    results = run(tmp_path / "training_model.onnx", {"W": np.array([-1, 2], dtype)})
+    np.testing.assert_array_equal(results["W_grad"], np.array([0.1, 1], dtype))

@@ -10,7 +10,7 @@ from support import assert_close, check_structure, declared_shape, generate, run
 STEPS = 5
 
 
-def train(artifacts, dtype):
+def train(artifacts, dtype, steps=STEPS, rate=LEARNING_RATE):
     step_inputs = artifacts.model("optimizer").graph.input
     backward, update = runner(artifacts.path("training")), runner(artifacts.path("optimizer"))
     state = artifacts.checkpoint
@@ -18,11 +18,9 @@ def train(artifacts, dtype):
         element = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
         state.setdefault(value.name, np.zeros(declared_shape(value), element))
     feeds = {name: array.astype(dtype) for name, array in MLP_FEEDS.items()}
-    for step in range(1, STEPS + 1):
+    for step in range(1, steps + 1):
         state |= backward(state | feeds)
-        updated = update(
-            state | {"learning_rate": np.float32(LEARNING_RATE), "step": np.int64(step)}
-        )
+        updated = update(state | {"learning_rate": np.float32(rate), "step": np.int64(step)})
         state |= {name.removesuffix("_next"): array for name, array in updated.items()}
     return state
 
@@ -57,3 +55,16 @@ def test_inputs_and_outputs(options, states, tmp_path):
 def test_none_writes_no_model(tmp_path):
     artifacts = generate(mlp(), tmp_path, "--loss", "mse", "--optimizer", "none")
     assert not artifacts.path("optimizer").exists()
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
+def test_float16_weights_move_by_steps_below_their_resolution(optimizer, tmp_path):
+    def trained(dtype):
+        options = ["--loss", "mse", "--optimizer", optimizer]
+        artifacts = generate(mlp(dtype), tmp_path / dtype, *options)
+        state = train(artifacts, dtype, steps=400, rate=5e-5)
+        return state["W1"].astype(np.float32) - artifacts.checkpoint["W1"]
+
+    expected = trained("float32")
+    assert np.abs(expected).max() > 0.005
+    np.testing.assert_allclose(trained("float16"), expected, rtol=0, atol=1e-3)

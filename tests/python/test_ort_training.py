@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from optimizer_oracles import LEARNING_RATE, OPTIMIZERS, train_in_torch
+from optimizer_oracles import LEARNING_RATE, ORT_OPTIMIZERS, train_in_torch
 from ort_training import Job, needs_runtime, run_jobs
 from small_models import (
     MLP_FEEDS,
@@ -21,7 +21,6 @@ from support import assert_close, build_model, generate, normal, run, run_cli_on
 from torch.nn import functional as F
 
 STEPS = 5
-ORT_OPTIMIZERS = [options for options in OPTIMIZERS if "--momentum" not in options]
 SGD = "--optimizer sgd"
 
 LOGITS = normal(2, 3, 4) * 50

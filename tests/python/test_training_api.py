@@ -10,7 +10,7 @@ import pytest
 import safetensors.numpy
 import small_models
 from onnxruntime import OrtValue, SessionOptions
-from optimizer_oracles import LEARNING_RATE, OPTIMIZERS, train_in_torch
+from optimizer_oracles import LEARNING_RATE, OPTIMIZERS, ORT_OPTIMIZERS, train_in_torch
 from small_models import (
     MLP_FEEDS,
     MLP_WEIGHTS,
@@ -61,7 +61,7 @@ def values_of(state):
 @pytest.mark.parametrize(
     ("target", "options"),
     [("standard", options) for options in OPTIMIZERS]
-    + [("ort", options) for options in OPTIMIZERS if "--momentum" not in options],
+    + [("ort", options) for options in ORT_OPTIMIZERS],
 )
 def test_training_follows_pytorch(target, options, tmp_path):
     artifacts = generate(mlp(), tmp_path, "--loss", "mse", *options.split(), target=target)
@@ -363,3 +363,40 @@ def test_exporting_spares_the_artifacts(tmp_path):
     for name in ("checkpoint", "training_model.onnx", "manifest.json"):
         with pytest.raises(errors.ModelError, match="would replace"):
             module.export_model_for_inferencing(artifacts.folder / name, ["y"])
+
+
+def test_gradients_can_be_scaled_in_place(artifacts):
+    state, module, _ = load(artifacts)
+    module(*BATCH)
+    module(*BATCH)
+    state.parameters["W1"].grad /= 2
+    assert_close(state.parameters["W1"].grad, mlp_gradient("W1"))
+
+
+@pytest.mark.parametrize("wrap", [np.copy, OrtValue.ortvalue_from_numpy], ids=["array", "OrtValue"])
+def test_an_output_owns_its_memory(target, wrap, tmp_path):
+    made = generate(mlp(), tmp_path, "--loss", "mse", "--additional-output", "x", target=target)
+    inputs = [np.copy(array) for array in BATCH]
+    _, echoed = load(made)[1](*map(wrap, inputs))
+    echoed = echoed if isinstance(echoed, np.ndarray) else echoed.numpy()
+    inputs[0][:] = 0
+    gc.collect()
+    np.testing.assert_array_equal(echoed, BATCH[0])
+
+
+def test_session_options_serve_one_model_after_another(tmp_path):
+    options, x = SessionOptions(), normal(2, 64)
+    for seed, target in enumerate(["ort", "standard", "ort"]):
+        weights = {"F": normal(64, 64, seed=seed), "W": normal(64)}
+        graph = "g (float[2, 64] x) => (float[2, 64] y) { h = MatMul(x, F)  y = Mul(h, W) }"
+        flags = ["--loss", "mse", "--requires-grad", "W"]
+        made = generate(build_model(graph, weights), tmp_path / str(seed), *flags, target=target)
+        loss = load(made, session_options=options)[1](x, x)
+        assert_close(loss, np.mean((x @ weights["F"] * weights["W"] - x) ** 2))
+
+
+def test_a_provider_that_does_not_start_is_an_error(artifacts, monkeypatch):
+    providers = ["CUDAExecutionProvider", "CPUExecutionProvider"]
+    monkeypatch.setattr("onnxruntime.get_available_providers", lambda: providers)
+    with pytest.raises(errors.OptionError, match="CUDAExecutionProvider failed to start"):
+        load(artifacts, providers=[("CUDAExecutionProvider", {"device_id": 999})])

@@ -1,0 +1,93 @@
+"""What trains by default in the files of producers other than PyTorch, and in doubtful cases."""
+
+import numpy as np
+import onnx
+import pytest
+import skl2onnx
+import torch
+from sklearn import decomposition, linear_model, pipeline
+from support import build_model, generate, normal
+
+PLAIN = "g (float[n, 4] x) => (float[n, 4] y) { h = MatMul(x, W)  %s }"
+
+
+def trainable(model, folder):
+    artifacts = generate(model, folder, "--loss", "mse")
+    return {p["name"] for p in artifacts.manifest["parameters"]["trainable"]}, artifacts.warnings
+
+
+def test_weights_in_constant_nodes_train(tmp_path):
+    weights = {"W": normal(4, 4), "B": normal(4), "helper.constant.0": np.float32([6])}
+    model = build_model(PLAIN % 'b = Add(h, B)  y = Div(b, "helper.constant.0")')
+    for name, array in weights.items():
+        value = onnx.numpy_helper.from_array(array)
+        model.graph.node.insert(0, onnx.helper.make_node("Constant", [], [name], value=value))
+    assert trainable(model, tmp_path) == ({"W", "B"}, "")
+
+
+@pytest.mark.parametrize("shape", [(1,), (1, 1)])
+@pytest.mark.parametrize("operator", ["Mul", "Add", "Max", "Pow"])
+def test_one_number_does_not_train_silently(operator, shape, tmp_path):
+    weights = {"W": normal(4, 4), "c7": np.full(shape, 2, np.float32)}
+    names, warnings = trainable(build_model(PLAIN % f"y = {operator}(h, c7)", weights), tmp_path)
+    assert "c7" not in names or "--frozen 'c7'" in warnings
+
+
+def fourier_basis(size):
+    rows = np.fft.fft(np.eye(size))[: size // 2 + 1] * np.hanning(size)
+    return np.float32(np.vstack([rows.real, rows.imag])[:, None])
+
+
+@pytest.mark.parametrize(
+    ("kernel", "is_learnt"),
+    [
+        (fourier_basis(256), False),
+        (fourier_basis(64), False),
+        (np.arange(16, dtype=np.float32).reshape(1, 1, 16), False),
+        (normal(258, 1, 256), True),
+    ],
+    ids=["fourier", "short fourier", "decoding", "learnt"],
+)
+def test_fixed_tables_do_not_train_silently(kernel, is_learnt, tmp_path):
+    graph = "g (float[n, 1, 300] x) => (float[n, c, t] y) { a = Conv(x, K)  y = Conv(a, W) }"
+    model = build_model(graph, {"K": kernel, "W": normal(2, len(kernel), 1)})
+    names, warnings = trainable(model, tmp_path)
+    assert "W" in names
+    assert ("K" in names and "'K'" not in warnings) == is_learnt
+
+
+def test_a_bias_that_tf2onnx_merged_is_named(tmp_path):
+    weights = {"W": normal(4, 4), "V": normal(4, 4, seed=1), "bias": np.zeros(4, np.float32)}
+    model = build_model(PLAIN % "a = Add(h, bias)  b = MatMul(a, V)  y = Add(b, bias)", weights)
+    model.producer_name = "tf2onnx"
+    assert "'bias'" in trainable(model, tmp_path)[1]
+
+
+def test_what_scikit_learn_fitted_to_the_data_stays(tmp_path):
+    steps = pipeline.make_pipeline(decomposition.PCA(2), linear_model.LinearRegression())
+    model = skl2onnx.to_onnx(steps.fit(normal(20, 4), normal(20)), normal(1, 4))
+    names, _ = trainable(model, tmp_path)
+    assert {name.rpartition(".")[2] for name in names} == {"coefficients", "intercepts"}
+
+
+class Snake(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = torch.nn.Linear(4, 4)
+        self.gain = torch.nn.Parameter(torch.tensor(1.5))
+        self.frequency = torch.nn.Parameter(torch.tensor(normal(4)))
+        self.register_buffer("offset", torch.tensor(0.25))
+
+    def forward(self, x):
+        return torch.sin(self.linear(x) * self.frequency) * self.gain + self.offset
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "script"])
+def test_scalars_and_frequencies_train_or_are_named(dynamo, tmp_path):
+    torch.onnx.export(Snake().eval(), (torch.ones(2, 4),), tmp_path / "m.onnx", dynamo=dynamo)
+    names, warnings = trainable(tmp_path / "m.onnx", tmp_path)
+    assert "offset" not in names
+    # Only the dynamo exporter marks what is a parameter.
+    for name in ("gain", "frequency"):
+        assert name in names or (not dynamo and f"'{name}'" in warnings)
