@@ -16,6 +16,27 @@ Value FlatAtZero(Value radicand, Value gradient) {
   return Where(Equal(Widen(radicand), 0), 0, gradient);
 }
 
+// The y of Where(x == 0, x, x * Log(y)), which is how xlogy is exported. Else empty.
+Value ArgumentOfXLogY(const Backward& n) {
+  const Node* test = ProducerIf(n.x(0), "Equal");
+  if (test == nullptr || test->inputs[1].constant_scalar() != 0) return {};
+  const Node* nan_guard = ProducerIf(n.x(2), "Where");
+  const Node* product = ProducerIf(nan_guard != nullptr ? nan_guard->inputs[2] : n.x(2), "Mul");
+  if (product == nullptr || !Identical(test->inputs[0], n.x(1)) ||
+      !Identical(product->inputs[0], n.x(1)))
+    return {};
+  const Node* logarithm = ProducerIf(product->inputs[1], "Log");
+  return logarithm != nullptr ? logarithm->inputs[0] : Value();
+}
+
+// Selected, not multiplied, so that an infinite gradient does not turn into NaN.
+Grads WhereRule(Backward& n) {
+  // There the first branch only guards against 0 * infinity; the slope is that of the product.
+  if (const Value y = ArgumentOfXLogY(n))
+    return {{}, ZerosLike(n.y()), Where(n.x() & (y <= 0), 0, n.dy())};
+  return {{}, Where(n.x(), n.dy(), 0), Where(n.x(), 0, n.dy())};
+}
+
 Grads PowRule(Backward& n) {
   const Value x = n.x(0);
   const Value exponent = Cast(n.x(1), x.dtype());
@@ -99,8 +120,7 @@ void AddElementwiseRules(Rules& rules) {
   binary("Min", ExtremeRule);
   binary("Max", ExtremeRule);
   binary("Clip", ClipRule);
-  // Selected, not multiplied, so that an infinite gradient does not turn into NaN.
-  binary("Where", [](B n) { return Grads{{}, Where(n.x(), n.dy(), 0), Where(n.x(), 0, n.dy())}; });
+  binary("Where", WhereRule);
 
   const auto unary = [&rules](const char* op, Value (*gradient)(B)) {
     rules.Add(op, [gradient](B n) { return Grads{gradient(n)}; }).AnyRank().Only({0});
