@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/match.h"
+#include "artifacts/no_cache.h"
 #include "autograd/function_rules.h"
 #include "loss/objective.h"
 #include "parameters/constant_weights.h"
@@ -62,9 +63,17 @@ absl::Status LoadRules(Generation& g) {
 }
 
 absl::Status ReadModel(Generation& g) {
-  ASSIGN_OR_RETURN(g.model, ImportModel(g.arena, g.files.front(), ImportSettings(g)));
+  ASSIGN_OR_RETURN(g.model, g.options.no_cache
+                                ? ImportWithoutCache(g.arena, g.files.front(), ImportSettings(g))
+                                : ImportModel(g.arena, g.files.front(), ImportSettings(g)));
+  if (const int64_t caches = std::ranges::count_if(g.model.inputs, IsCacheInput); caches > 0) {
+    g.report.warnings.push_back(Text(
+        "each step must feed a key-value cache (", Count(caches, "input"),
+        "), and padding on "
+        "the left may change the loss unnoticed. To train on whole sequences, give --no-cache."));
+  }
   TakeWeightsFromConstants(g.files.front()->proto(), g.model);
-  g.record = ReadExportRecord(g.model, g.files.front()->proto());
+  g.record = ReadExportRecord(g.model, g.files.front()->proto(), g.files.front()->directory());
   g.manifest.stop_gradient = TensorsToStop(g.model, g.record, g.options);
   return absl::OkStatus();
 }

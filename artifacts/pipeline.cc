@@ -32,8 +32,8 @@ unsigned Destinations(const Generation& g) {
 }
 
 absl::Status AddLora(Generation& g) {
-  ASSIGN_OR_RETURN(g.adapters,
-                   AdaptModel(g.arena, g.model, g.record, g.options, g.manifest.stop_gradient));
+  ASSIGN_OR_RETURN(
+      g.adapters, AdaptModel(g.arena, g.model, g.record, g.options, g.manifest, g.report.warnings));
   return absl::OkStatus();
 }
 

@@ -1,10 +1,11 @@
+#include "artifacts/report.h"
+
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
 #include "base/dim.h"
 #include "base/tensor.h"
 #include "base/text.h"
-#include "onnxgrad/artifacts.h"
 
 namespace onnxgrad {
 namespace {
@@ -25,9 +26,9 @@ std::string Storage(const Report::Entry& entry, const std::string& name) {
   return Text(entry.transposed ? ", stored transposed as " : ", stored as ", name);
 }
 
-// Names that differ only in their numbers share a row, unless they are few or differ in their
-// notes.
-std::string Rows(const Entries& entries) {
+}  // namespace
+
+std::string EntryRows(const Entries& entries) {
   constexpr size_t kFew = 8;
   std::vector<std::string> names;
   for (const Report::Entry& entry : entries) names.push_back(ShownName(entry));
@@ -54,7 +55,7 @@ std::string Rows(const Entries& entries) {
   return text;
 }
 
-std::string Weights(const char* title, const Entries& entries) {
+std::string WeightRows(const char* title, const Entries& entries) {
   uint64_t elements = 0;
   uint64_t bytes = 0;
   for (const Report::Entry& entry : entries) {
@@ -63,11 +64,11 @@ std::string Weights(const char* title, const Entries& entries) {
     bytes += ByteSize(entry.type.dtype, dims).value_or(0);
   }
   if (entries.empty()) return Text(title, ": none\n");
-  return Text(title, ": ", Count(entries.size(), "tensor"), ", ", Count(elements, "value"), ", ",
-              ByteCount(bytes), "\n", Rows(entries));
+  // The elements of a quantized weight may each hold several values.
+  const std::string values = IsFloat(entries[0].type.dtype) ? Count(elements, "value") + ", " : "";
+  return Text(title, ": ", Count(entries.size(), "tensor"), ", ", values, ByteCount(bytes), "\n",
+              EntryRows(entries));
 }
-
-}  // namespace
 
 std::string FormatReport(const Report& report) {
   std::string text = Text("Target: ", SpellingOf(report.target), ", opset ", report.opset, "\n");
@@ -75,12 +76,13 @@ std::string FormatReport(const Report& report) {
                report.class_axis ? Text(", class axis ", *report.class_axis) : "",
                report.loss_note.empty() ? "" : ", ", report.loss_note, "\n");
   text += Text("Optimizer: ", report.optimizer, "\n");
-  text += Text("Inputs:\n", Rows(report.inputs), "Outputs:\n", Rows(report.outputs));
-  text += Weights("Trainable", report.trainable) + Weights("Frozen", report.frozen);
+  text += Text("Inputs:\n", EntryRows(report.inputs), "Outputs:\n", EntryRows(report.outputs));
+  text += WeightRows("Trainable", report.trainable) + WeightRows("Frozen", report.frozen);
+  if (!report.quantized.empty()) text += WeightRows("Quantized and frozen", report.quantized);
   if (!report.input_gradients.empty())
-    text += Text("Gradients of inputs:\n", Rows(report.input_gradients));
-  if (!report.statistics.empty()) text += Weights("Running statistics", report.statistics);
-  if (!report.constants.empty()) text += Weights("No parameters", report.constants);
+    text += Text("Gradients of inputs:\n", EntryRows(report.input_gradients));
+  if (!report.statistics.empty()) text += WeightRows("Running statistics", report.statistics);
+  if (!report.constants.empty()) text += WeightRows("No parameters", report.constants);
   if (report.step_memory)
     text += Text("Memory of a training step: about ", ByteCount(*report.step_memory), "\n");
   text += report.dry_run ? "Files (a dry run; none was written):\n" : "Files:\n";

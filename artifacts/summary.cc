@@ -1,5 +1,7 @@
 #include "artifacts/summary.h"
 
+#include "absl/strings/match.h"
+#include "base/dtype.h"
 #include "optim/update.h"
 #include "parameters/adapters/choose.h"
 #include "passes/memory/footprint.h"
@@ -62,11 +64,33 @@ void FillReport(Generation& g) {
   report.statistics = Entries(parameters.statistics);
   for (const auto& [value, reason] : parameters.constants)
     report.constants.push_back({value.def()->name, value.type(), reason});
+  report.quantized = QuantizedWeights(g.model);
   report.step_memory = EstimateStepMemory(g.models.training, g.optimizer);
   AddOriginalNames(g.model, g.record, report);
 }
 
 }  // namespace
+
+std::vector<Report::Entry> QuantizedWeights(const ImportedModel& model) {
+  absl::flat_hash_map<const ValueDef*, std::string> notes;
+  for (const Node* node : AllNodes(ValuesOf(model.outputs))) {
+    if (!node->IsMicrosoft("MatMulNBits") && !node->IsMicrosoft("GatherBlockQuantized")) continue;
+    if (const std::optional<WeightProduct> layer = AsWeightLayer(*node)) {
+      notes[layer->operand.weight.def()] =
+          Text(View(*node).Int("bits", 4), "-bit ", Ints{layer->input_size, layer->output_size});
+    }
+  }
+  std::vector<Report::Entry> entries;
+  for (const Initializer& initializer : model.initializers) {
+    const Value weight = initializer.value;
+    const bool is_zero_point =
+        absl::StrContains(weight.def()->name, "zero_point") || weight.def()->name.ends_with("_zp");
+    const bool is_narrow = QuantizedRange(weight.dtype()) && BitWidth(weight.dtype()) <= 16;
+    if (notes.contains(weight.def()) || (is_narrow && weight.rank() > 1 && !is_zero_point))
+      entries.push_back({weight.def()->name, weight.type(), notes[weight.def()]});
+  }
+  return entries;
+}
 
 absl::Status Summarize(Generation& g) {
   Manifest& manifest = g.manifest;

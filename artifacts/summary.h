@@ -10,6 +10,9 @@ namespace onnxgrad {
 // Fills in both, but for the files.
 absl::Status Summarize(Generation& g);
 
+// The weights that are stored as integers. A note tells the matrix that a packed one holds.
+std::vector<Report::Entry> QuantizedWeights(const ImportedModel& model);
+
 }  // namespace onnxgrad
 
 #endif  // ONNXGRAD_ARTIFACTS_SUMMARY_H_

@@ -93,6 +93,29 @@ void Read(const Json& json, Report::File& file) {
   json.at("size").get_to(file.size);
 }
 
+void ForEachField(auto& adapter, const auto& visit) {
+  visit("kind", adapter.kind);
+  visit("weight", adapter.weight);
+  visit("module", adapter.module);
+  visit("a", adapter.a);
+  visit("b", adapter.b);
+  visit("first_output", adapter.first_output);
+  visit("end_output", adapter.end_output);
+  visit("output_size", adapter.output_size);
+  visit("rows_are_outputs", adapter.rows_are_outputs);
+  visit("fan_in_fan_out", adapter.fan_in_fan_out);
+}
+
+Json Write(const AdapterInfo& adapter) {
+  Json json;
+  ForEachField(adapter, [&json](const char* key, const auto& field) { json[key] = field; });
+  return json;
+}
+
+void Read(const Json& json, AdapterInfo& adapter) {
+  ForEachField(adapter, [&json](const char* key, auto& field) { json.at(key).get_to(field); });
+}
+
 template <typename Item>
 Json Write(const std::vector<Item>& items) {
   Json list = Json::array();
@@ -150,6 +173,7 @@ void Read(const Json& json, Manifest& manifest) {
   Read(json.at("loss"), manifest.loss);
   Read(json.at("optimizer"), manifest.optimizer);
   if (json.contains("lora")) Read(json["lora"], manifest.lora);
+  if (json.contains("adapters")) Read(json["adapters"], manifest.adapters);
   if (json.contains("stop_gradient")) json["stop_gradient"].get_to(manifest.stop_gradient);
   json.at("checkpoint").get_to(manifest.checkpoint);
   Read(json.at("forward_outputs"), manifest.forward_outputs);
@@ -179,6 +203,7 @@ std::string FormatManifest(const Manifest& manifest) {
                {"checkpoint", manifest.checkpoint},
                {"forward_outputs", Write(manifest.forward_outputs)}};
   if (!manifest.lora.empty()) json["lora"] = Write(manifest.lora);
+  if (!manifest.adapters.empty()) json["adapters"] = Write(manifest.adapters);
   if (!manifest.stop_gradient.empty()) json["stop_gradient"] = manifest.stop_gradient;
   for (const auto& [key, list] : ParameterLists()) json["parameters"][key] = Write(manifest.*list);
   for (const auto& [kind, model] : manifest.models) {
@@ -190,6 +215,10 @@ std::string FormatManifest(const Manifest& manifest) {
   json["files"] = Write(manifest.files);
   json["referenced_files"] = Write(manifest.referenced_files);
   return json.dump(1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";
+}
+
+std::string FormatEntries(const std::vector<Report::Entry>& entries) {
+  return Write(entries).dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
 }
 
 absl::StatusOr<Manifest> ReadManifest(const std::filesystem::path& path) {

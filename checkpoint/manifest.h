@@ -11,6 +11,9 @@ namespace onnxgrad {
 
 std::string FormatManifest(const Manifest& manifest);
 
+// A JSON list, as the manifest has for its parameters.
+std::string FormatEntries(const std::vector<Report::Entry>& entries);
+
 // Whether the text is a JSON object with fields, but not one of our manifests.
 bool IsForeignManifest(const std::string& text);
 

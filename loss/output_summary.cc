@@ -8,7 +8,6 @@
 #include "base/dtype.h"
 
 namespace onnxgrad {
-namespace {
 
 // By their names, or, as TorchScript numbers outputs that it is not given names for, by being an
 // even number of tensors of rank 4 and one shape after the first output.
@@ -34,8 +33,6 @@ std::vector<bool> FindCache(const Ports& outputs) {
   return predicts_tokens && holds_pairs(shaped, 2) ? shaped : std::vector<bool>(outputs.size());
 }
 
-}  // namespace
-
 std::string ExplainOutputChoice(const Ports& outputs) {
   constexpr size_t kMostGroups = 12;
   std::vector<std::string> names;
@@ -54,8 +51,9 @@ std::string ExplainOutputChoice(const Ports& outputs) {
   const std::vector<bool> is_cache = FindCache(outputs);
   const int64_t cached = std::count(is_cache.begin(), is_cache.end(), true);
   if (cached > 0)
-    text +=
-        Text("\n", cached, " of them look like a key/value cache, which training does not need.");
+    text += Text(
+        "\n", cached,
+        " of them look like a key/value cache, which training does not need. --no-cache drops it.");
   size_t best = 0;
   const auto suits = [&](size_t i) {
     return !is_cache[i] && IsFloat(outputs[i].type.dtype) &&
@@ -66,15 +64,21 @@ std::string ExplainOutputChoice(const Ports& outputs) {
               AsArgument(names[best % names.size()]));
 }
 
-std::string AdviseOnScoresBefore(Value tensor) {
+Value LastFloatsBefore(Value tensor) {
   const std::vector<const Node*> nodes = TopologicalOrder({tensor}, nullptr);
   for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
     for (const Value output : (*node)->outputs) {
-      if (!IsTensor(output.type()) || !IsFloat(output.dtype()) || output.def()->name.empty())
-        continue;
-      return Text("Name the scores that lead to it, for example: --loss-input ",
-                  AsArgument(output.def()->name));
+      if (IsTensor(output.type()) && IsFloat(output.dtype()) && !output.def()->name.empty())
+        return output;
     }
+  }
+  return {};
+}
+
+std::string AdviseOnScoresBefore(Value tensor) {
+  if (const Value scores = LastFloatsBefore(tensor)) {
+    return Text("Name the scores that lead to it, for example: --loss-input ",
+                AsArgument(scores.def()->name));
   }
   return "No node before it computes floats, so nothing there can train. Start from another model.";
 }

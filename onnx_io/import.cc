@@ -114,6 +114,18 @@ std::vector<std::string> ImportedModel::names() const {
   return sorted;
 }
 
+Values ImportedModel::roots() const {
+  Values all = ValuesOf(outputs);
+  for (const std::string& name : names()) all.push_back(values.at(name));
+  return all;
+}
+
+void ImportedModel::SetRoots(const Values& roots) {
+  auto next = roots.begin();
+  for (Port& output : outputs) output.value = *next++;
+  for (const std::string& name : names()) values.at(name) = *next++;
+}
+
 absl::StatusOr<ImportedModel> ImportModel(Arena& arena, const ModelFile::Ptr& file,
                                           const ImportOptions& options) {
   const onnx::GraphProto& graph = file->proto().graph();
@@ -163,6 +175,10 @@ absl::StatusOr<ImportedModel> ImportModel(Arena& arena, const ModelFile::Ptr& fi
     }
     if (i >= bound)
       model.inputs.push_back({name, value, Labelled(value.type(), *inputs[i], dims), Role::kInput});
+  }
+  if (options.replace_inputs && arena.faults().empty()) {
+    ASSIGN_OR_RETURN(const auto replacements, options.replace_inputs(model.inputs));
+    for (const auto& [name, value] : replacements) scope.values.at(name) = value;
   }
   const Values outputs = GraphReader(arena, source, opsets).ReadGraph(scope);
   RETURN_IF_ERROR(arena.faults().status());

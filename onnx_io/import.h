@@ -28,6 +28,10 @@ struct ImportOptions {
   // Whether calls of a function stay nodes, because it has a gradient rule of its own.
   std::function<bool(const std::string& domain, const std::string& name)> keeps_call;
 
+  // May change the list of inputs before any node is read. Returns what the graph then reads under
+  // some of their names.
+  std::function<absl::StatusOr<std::map<std::string, Value>>(Ports& inputs)> replace_inputs;
+
   // Learns the value behind each name of each graph. A loop's body may be reported repeatedly.
   std::function<void(const onnx::GraphProto&, const std::string& name, Value)> on_value;
 };
@@ -50,6 +54,10 @@ struct ImportedModel {
 
   // Sorted.
   std::vector<std::string> names() const;
+
+  // Every value that an option may name, and the means to put rewritten ones in their places.
+  Values roots() const;
+  void SetRoots(const Values& roots);
 };
 
 absl::StatusOr<ImportedModel> ImportModel(Arena& arena, const ModelFile::Ptr& file,

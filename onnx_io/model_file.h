@@ -43,6 +43,9 @@ class ModelFile {
   // What to call it in messages.
   const std::string& label() const { return label_; }
 
+  // Where its external data lies; empty if it came without a file.
+  const std::filesystem::path& directory() const { return directory_; }
+
   // Checks a tensor of this model and locates its data, without reading it.
   absl::StatusOr<TensorPtr> Locate(const onnx::TensorProto& tensor, const std::string& name);
 

@@ -14,6 +14,7 @@ struct ExportedFile {
   const onnx::ModelProto& proto;
   const ImportedModel& model;
   std::vector<const Node*> nodes;  // All that the outputs depend on.
+  std::filesystem::path folder;    // Empty if the model came without one.
 };
 
 struct Exporter {

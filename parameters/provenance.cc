@@ -63,7 +63,8 @@ std::string ExportRecord::ExplainAbsence(const std::string& pattern) const {
                   : ".");
 }
 
-ExportRecord ReadExportRecord(const ImportedModel& model, const onnx::ModelProto& proto) {
+ExportRecord ReadExportRecord(const ImportedModel& model, const onnx::ModelProto& proto,
+                              const std::filesystem::path& folder) {
   ExportRecord record;
   for (const Initializer& initializer : model.initializers) {
     const std::string& name = initializer.value.def()->name;
@@ -74,7 +75,7 @@ ExportRecord ReadExportRecord(const ImportedModel& model, const onnx::ModelProto
       record.weights[initializer.value.def()].names = {plain};
     }
   }
-  const ExportedFile file{proto, model, AllNodes(ValuesOf(model.outputs))};
+  const ExportedFile file{proto, model, AllNodes(ValuesOf(model.outputs)), folder};
   for (const Exporter& exporter : AllExporters()) exporter.read(file, record);
   return record;
 }
@@ -83,7 +84,8 @@ void AddOriginalNames(const ImportedModel& model, const ExportRecord& record, Re
   absl::flat_hash_map<std::string, Value> weights;
   for (const Initializer& weight : model.initializers)
     weights.emplace(weight.value.def()->name, weight.value);
-  for (auto* entries : {&report.trainable, &report.frozen, &report.statistics, &report.constants}) {
+  for (auto* entries : {&report.trainable, &report.frozen, &report.statistics, &report.constants,
+                        &report.quantized}) {
     for (Report::Entry& entry : *entries) {
       const auto weight = weights.find(entry.name);
       if (weight == weights.end()) continue;

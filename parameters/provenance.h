@@ -4,6 +4,7 @@
 #define ONNXGRAD_PARAMETERS_PROVENANCE_H_
 
 #include <cstdint>
+#include <filesystem>
 #include <map>
 #include <optional>
 #include <string>
@@ -32,6 +33,14 @@ struct Provenance {
   std::optional<bool> is_parameter;  // Only if the exporter says so.
   std::vector<std::string> merged;   // Other tensors that it stands for, as they were equal to it.
   Value adapted;                     // For an adapter, its weight.
+};
+
+// A layer of the original network, where the name of its weight in the file does not tell it.
+struct SourceModule {
+  std::string name;
+  bool is_embedding = false;
+  int64_t first_output = 0;  // Its range of a packed weight's outputs; empty for all of them.
+  int64_t end_output = 0;
 };
 
 struct ExportRecord {
@@ -66,9 +75,12 @@ struct ExportRecord {
   absl::node_hash_map<const ValueDef*, Provenance> weights;
   std::map<std::string, std::string> absent;  // For each parameter that is gone: what happened.
   std::vector<std::string> dropped;           // Those of them that the module did use.
+  absl::node_hash_map<const ValueDef*, std::vector<SourceModule>> modules;  // By their weights.
 };
 
-ExportRecord ReadExportRecord(const ImportedModel& model, const onnx::ModelProto& proto);
+// `folder` holds the model's file, if it has one.
+ExportRecord ReadExportRecord(const ImportedModel& model, const onnx::ModelProto& proto,
+                              const std::filesystem::path& folder = {});
 
 // Fills in the original names of the report's weights.
 void AddOriginalNames(const ImportedModel& model, const ExportRecord& record, Report& report);

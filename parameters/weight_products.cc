@@ -1,5 +1,7 @@
 #include "parameters/weight_products.h"
 
+#include "base/text.h"
+
 namespace onnxgrad {
 namespace {
 
@@ -62,6 +64,57 @@ std::optional<WeightProduct> PackedProduct(const NodeView& n) {
   return Quantized(product);
 }
 
+std::optional<WeightProduct> Convolution(const NodeView& n) {
+  const WeightView view = TraceWeight(n.x(1));
+  if (!view.weight || view.weight.rank() < 3 || n.Int("group", 1) != 1) return std::nullopt;
+  const Ints& dims = view.weight.def()->tensor->dims;
+  return WeightProduct{.operand = view,
+                       .x = n.x(),
+                       .input_size = dims[1],
+                       .output_size = dims[0],
+                       .rows_are_outputs = true,
+                       .kind = LayerKind::kConvolution};
+}
+
+std::optional<WeightProduct> Lookup(const NodeView& n) {
+  if (n.Int("axis") != 0) return std::nullopt;
+  std::optional<WeightProduct> lookup = ProductWith(n.x(1), n.x(0));
+  if (lookup) lookup->kind = LayerKind::kEmbedding;
+  return lookup;
+}
+
+// A table that is tied to a MatMulNBits is a Reshape of its blocks.
+std::optional<WeightProduct> PackedLookup(const NodeView& n) {
+  const Node* reshape = ProducerIf(n.x(0), "Reshape");
+  const WeightView view = TraceWeight(reshape == nullptr ? n.x(0) : reshape->inputs[0]);
+  if (!view.weight || !IsMatrix(n.x(0)) || !n.x(1) || n.Int("gather_axis") != 0)
+    return std::nullopt;
+  return WeightProduct{.operand = view,
+                       .x = n.x(1),
+                       .input_size = n.x(0).dim(0).constant().value_or(0),
+                       .output_size = n.y().dim(-1).constant().value_or(0),
+                       .kind = LayerKind::kEmbedding};
+}
+
+// What the node passes on from a head to the model's output; empty if it does more than that.
+Value PassedOn(const Node& node) {
+  const NodeView n = View(node);
+  if (IsOneOf(node.op_type, {"Add", "Mul", "Div"})) {
+    const auto is_fixed = [](Value x) { return TraceWeight(x).weight || x.constant_scalar(); };
+    if (is_fixed(n.x(0)) == is_fixed(n.x(1))) return {};
+    const Value operand = n.x(is_fixed(n.x(0)) ? 1 : 0);
+    // Some language models cap their scores as `cap * tanh(scores / cap)`.
+    const Node* cap = node.Is("Mul") ? ProducerIf(operand, "Tanh") : nullptr;
+    return cap == nullptr ? operand : cap->inputs[0];
+  }
+  // Heads of attention, on their way to a cache, have four axes.
+  const bool passes =
+      (node.Is("Transpose") && n.y().has_rank() && n.y().rank() < 4) ||
+      IsOneOf(node.op_type, {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze",
+                             "Slice", "Split", "Gather", "Softmax", "LogSoftmax", "Sigmoid"});
+  return passes ? n.x() : Value();
+}
+
 }  // namespace
 
 WeightView TraceWeight(Value value) {
@@ -101,6 +154,25 @@ std::optional<WeightProduct> AsWeightProduct(const Node& node) {
   std::optional<WeightProduct> product = FloatProduct(n);
   if (product) product->is_fused = true;
   return product;
+}
+
+std::optional<WeightProduct> AsWeightLayer(const Node& node) {
+  const NodeView n = View(node);
+  if (node.Is("Conv")) return Convolution(n);
+  if (node.Is("Gather") && IsFloat(n.y().dtype())) return Lookup(n);
+  if (node.IsMicrosoft("GatherBlockQuantized")) return PackedLookup(n);
+  // onnxruntime's quantizers dequantize a table after the lookup.
+  const Node* gather = node.Is("DequantizeLinear") ? ProducerIf(n.x(), "Gather") : nullptr;
+  return gather == nullptr ? AsWeightProduct(node) : Lookup(View(*gather));
+}
+
+std::optional<WeightProduct> HeadOf(Value output) {
+  while (const Node* node = Producer(output)) {
+    if (std::optional<WeightProduct> product = AsWeightProduct(*node)) return product;
+    output = node->Is("If") ? Subgraph(*node, "else_branch").outputs[OutputIndex(output)]
+                            : PassedOn(*node);
+  }
+  return std::nullopt;
 }
 
 }  // namespace onnxgrad

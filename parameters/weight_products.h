@@ -3,6 +3,7 @@
 #ifndef ONNXGRAD_PARAMETERS_WEIGHT_PRODUCTS_H_
 #define ONNXGRAD_PARAMETERS_WEIGHT_PRODUCTS_H_
 
+#include <cstdint>
 #include <optional>
 
 #include "ir/graph.h"
@@ -18,6 +19,8 @@ struct WeightView {
 };
 WeightView TraceWeight(Value value);
 
+enum class LayerKind : uint8_t { kLinear, kConvolution, kEmbedding };
+
 // The node's first output is `alpha * x @ matrix` or `alpha * matrix @ x`, plus what does not
 // depend on the weight. In a fused node, that product is only the first step.
 struct WeightProduct {
@@ -30,8 +33,16 @@ struct WeightProduct {
   bool x_is_transposed = false;
   bool is_fused = false;
   double alpha = 1;
+  LayerKind kind = LayerKind::kLinear;
 };
 std::optional<WeightProduct> AsWeightProduct(const Node& node);
+
+// The same, or a convolution without groups, or a lookup in a table. A lookup's `x` is its indices,
+// and its `input_size` the number of entries.
+std::optional<WeightProduct> AsWeightLayer(const Node& node);
+
+// The product that `output` is, but for a bias, a scale, its layout and a final activation.
+std::optional<WeightProduct> HeadOf(Value output);
 
 }  // namespace onnxgrad
 

@@ -1,14 +1,17 @@
 #include "blocks/expansions/packed_matrix.h"
 
 #include "base/dim.h"
+#include "base/dtype.h"
 #include "base/text.h"
 #include "blocks/expansions/node_check.h"
+#include "blocks/indexing.h"
+#include "ir/graph.h"
 
 namespace onnxgrad {
 namespace {
 
 // The fields of `bits` bits in each row of bytes, lowest first, as [rows, fields] float32.
-Value Unpack(Value bytes, int64_t rows, int64_t row_bytes, int64_t bits) {
+Value Unpack(Value bytes, const Operand& rows, int64_t row_bytes, int64_t bits) {
   // Unlike a Cast, this is no constant to onnxruntime, which would keep the floats from loading on.
   Value rest = Op("DequantizeLinear", {bytes, bytes.builder().Scalar(1, DType::kFloat32)});
   if (bits == 8) return Reshape(rest, {rows, row_bytes});
@@ -26,6 +29,19 @@ Value Unpack(Value bytes, int64_t rows, int64_t row_bytes, int64_t bits) {
 
 Value FirstColumns(Value matrix, int64_t count) {
   return matrix.dim(1).Is(count) ? matrix : Slice(matrix, 1, 0, count);
+}
+
+// Gather takes no 4-bit type, but it takes the bytes of such a weight. Empty if its rows do not
+// start at bytes.
+Value AsBytes(Value table) {
+  if (table.dtype() == DType::kUint8) return table;
+  const TensorPtr& stored = table.def()->tensor;
+  if (stored == nullptr || stored->dims.back() % 2 != 0) return {};
+  Tensor bytes = *stored;
+  bytes.dtype = DType::kUint8;
+  bytes.dims.back() /= 2;
+  return table.arena()->NewWeight(std::make_shared<const Tensor>(std::move(bytes)),
+                                  table.def()->name + "_bytes");
 }
 
 }  // namespace
@@ -89,6 +105,69 @@ Value UnpackedMatrix(const NodeView& n) {
   const Value matrix =
       Reshape((levels - zeros) * scales, {rows, n.x(4) ? columns : blocks * block_size});
   return Cast(FirstColumns(matrix, columns), n.x().dtype());
+}
+
+Value UnpackedRows(const NodeView& n) {
+  const int64_t bits = n.Int("bits", 4);
+  const int64_t block_size = n.Int("block_size", 128);
+  const Ints ranks = {2, 3, 4};
+  NodeCheck check(n);
+  check.Inputs(3, {{"data", ranks}, {"indices", {}}, {"scales", ranks}, {"zero_points", ranks}})
+      .OnlyAttributes({"bits", "block_size", "gather_axis", "quantize_axis"})
+      .Positive("block_size", 128)
+      .That(bits == 2 || bits == 4 || bits == 8, "its attribute 'bits' must be 2, 4 or 8");
+  if (check.failed()) return check.Refusal()[0];
+  const Value table = n.x(0);
+  const bool is_packed = table.dtype() == DType::kUint8;
+  const auto range = QuantizedRange(table.dtype());
+  const int64_t gather_axis = table.axis(n.Int("gather_axis"));
+  const int64_t block_axis = table.axis(n.Int("quantize_axis", 1));
+  const std::optional<Ints> dims = StaticDims(table.type().shape);
+  const bool is_by_rows = dims && gather_axis == 0 && block_axis == table.rank() - 1;
+  check
+      .That(is_packed || (range && BitWidth(table.dtype()) == 4 && bits == 4),
+            "its data must be uint8, int4 or uint4")
+      .That(is_by_rows || !is_packed,
+            "uint8 data must have a fixed shape, be gathered along its first axis and have blocks "
+            "along its last");
+  if (check.failed()) return check.Refusal()[0];
+  const Value bytes = is_by_rows ? AsBytes(table) : Value();
+  if (!bytes) {
+    return Gather(Op("DequantizeLinear", {table, n.x(2), n.x(3)},
+                     {{"axis", block_axis}, {"block_size", block_size}}),
+                  n.x(1), gather_axis);
+  }
+
+  const int64_t row_bytes = is_packed ? dims->back() : dims->back() / 2;
+  const int64_t columns = row_bytes * 8 / bits;
+  const int64_t blocks = (columns + block_size - 1) / block_size;
+  const int64_t zero_bytes = (blocks * bits + 7) / 8;
+  const auto with_last = [&table](int64_t size) {
+    Shape shape = table.shape();
+    shape.back() = size;
+    return shape;
+  };
+  check.HasShape(n.x(2), with_last(blocks))
+      .HasShape(n.x(3), with_last(is_packed ? zero_bytes : blocks));
+  if (check.failed()) return check.Refusal()[0];
+
+  const auto taken = [&n](Value all) { return Rows(Gather(all, n.x(1))); };
+  const Value chosen = taken(bytes);
+  const Value rows = SizeOf(chosen, 0);
+  Value levels = Unpack(chosen, rows, row_bytes, bits);
+  if (range && range->first < 0) levels = Where(levels > range->second, levels - 16, levels);
+  const Value block_of_column = Iota(n.builder().List({columns})) / block_size;
+  if (const Value zeros = n.x(3)) {
+    const Value by_block =
+        is_packed ? Unpack(taken(zeros), rows, zero_bytes, bits)
+                  : taken(Op("DequantizeLinear", {zeros, n.builder().Scalar(1, DType::kFloat32)}));
+    levels = levels - Gather(by_block, block_of_column, 1);
+  } else if (is_packed) {
+    levels = levels - (1 << (bits - 1));
+  }
+  const Value scales = Gather(Cast(taken(n.x(2)), DType::kFloat32), block_of_column, 1);
+  return Reshape(Cast(levels * scales, n.x(2).dtype()),
+                 {ShapeOf(n.x(1)), ShapeOf(table, 1, table.rank() - 1), columns});
 }
 
 }  // namespace onnxgrad

@@ -169,6 +169,9 @@ void AddQuantizedExpansions(Expansions& table) {
   table[{kMicrosoftDomain, "QuantizeLinear"}] = AsStandard;
   table[{kMicrosoftDomain, "DequantizeLinear"}] = AsStandard;
   table[{kMicrosoftDomain, "MatMulNBits"}] = ExpandMatMulNBits;
+  table[{kMicrosoftDomain, "GatherBlockQuantized"}] = [](const NodeView& n) {
+    return Values{UnpackedRows(n)};
+  };
   table[{kMicrosoftDomain, "DynamicQuantizeMatMul"}] = ExpandDynamicQuantizeMatMul;
   table[{kMicrosoftDomain, "MatMulIntegerToFloat"}] = [](const NodeView& n) {
     return Values{ScaledProduct(n.x(0), n.x(1), n.x(4), n.x(5), n.x(2) * n.x(3), n.x(6))};

@@ -58,7 +58,8 @@ struct Report {
   std::vector<File> files;
   std::vector<File> referenced_files;  // The model's data files that the artifacts read in place.
   std::vector<std::string> warnings;
-  std::string loss_note;  // How the loss deals with a model that ends in probabilities.
+  std::string loss_note;         // How the loss deals with a model that ends in probabilities.
+  std::vector<Entry> quantized;  // Weights that are stored as integers; the note tells how.
 };
 
 absl::StatusOr<Report> GenerateArtifacts(const std::filesystem::path& model,

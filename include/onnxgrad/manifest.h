@@ -22,6 +22,20 @@ using Setting =
     std::variant<std::monostate, bool, int64_t, double, std::string, Ints, std::vector<double>>;
 using Settings = std::map<std::string, Setting>;
 
+// One low-rank adapter, in terms of the model that the artifacts were made from. See docs/lora.md.
+struct AdapterInfo {
+  std::string kind;    // "linear", "convolution" or "embedding".
+  std::string weight;  // The initializer that it adapts.
+  std::string module;  // As PyTorch calls the layer; empty if the file does not tell.
+  std::string a;       // The names of its two tensors.
+  std::string b;
+  int64_t first_output = 0;  // It adds to this range of the layer's `output_size` outputs.
+  int64_t end_output = 0;
+  int64_t output_size = 0;
+  bool rows_are_outputs = false;  // Whether a matrix is stored as [outputs, inputs].
+  bool fan_in_fan_out = false;    // Whether the module kept it as [inputs, outputs], as GPT-2's do.
+};
+
 struct Manifest {
   struct ModelInfo : Signature {
     std::string file;
@@ -45,6 +59,7 @@ struct Manifest {
   std::vector<PortInfo> forward_outputs;
   std::vector<Report::File> files;
   std::vector<Report::File> referenced_files;
+  std::vector<AdapterInfo> adapters;
 };
 
 // Error codes are those of GenerateArtifacts.

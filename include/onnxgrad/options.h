@@ -123,6 +123,8 @@ struct Options {
   std::optional<UpdateRule> update_rule;
 
   std::optional<double> delta;  // Of LossType::kHuber.
+
+  bool no_cache = false;  // Trains a decoder on whole sequences, without its key-value cache.
 };
 
 // The numbers that an option takes, with both ends included.
@@ -162,6 +164,8 @@ void ForEachOption(const auto& visit) {
   add(&O::additional_outputs, "additional_output_names", "--additional-output",
       "Tensors to return after the loss", "NAME");
   add(&O::dims, "dim", "--dim", "Gives symbolic dimensions a fixed size", "NAME=SIZE");
+  add(&O::no_cache, "no_cache", "--no-cache",
+      "Trains a decoder on whole sequences, without its key-value cache");
   add(&O::opset, "opset", "--opset", "Default: the model's; at least 18, for ort at most 21");
   add(&O::recompute, "recompute", "--recompute",
       "Saves memory: the backward pass rebuilds activations");
@@ -206,7 +210,7 @@ void ForEachOption(const auto& visit) {
   add(&O::requires_grad, "requires_grad", "--requires-grad",
       "What to train: names, globs or @FILE (default: every parameter)", "PATTERN");
   add(&O::frozen, "frozen_params", "--frozen", "What not to train", "PATTERN");
-  add(&O::lora, "lora", "--lora", "Adds trainable adapters to these MatMul and Gemm weights",
+  add(&O::lora, "lora", "--lora", "Adds trainable adapters to these weights, or to all-linear",
       "PATTERN");
   add(&O::lora_rank, "lora_rank", "--lora-rank", "Default 8", "", {"from 1 to 65536", 1, 65536});
   add(&O::lora_alpha, "lora_alpha", "--lora-alpha", "Default 16", "", kPositive);

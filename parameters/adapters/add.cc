@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <functional>
 #include <random>
 
 #include "base/dtype.h"
 #include "ir/rewrite.h"
 #include "onnx_io/expand.h"
+#include "parameters/names.h"
 #include "passes/stop_gradient.h"
 
 namespace onnxgrad {
@@ -16,30 +18,44 @@ namespace {
 // Each block of a tensor has a generator of its own, so changing this changes the initial values.
 constexpr uint64_t kBlockElements = uint64_t{1} << 16U;
 
-// Uniform in (-bound, bound). The standard fixes the output of the engine and of seed_seq, but not
-// that of its distributions.
+// The standard fixes the output of the engine and of seed_seq, but not that of its distributions.
+using Draw = std::function<double(std::mt19937&)>;
+
+// In (-1, 1).
+double Uniform(std::mt19937& engine) {
+  return static_cast<double>(2 * static_cast<int64_t>(engine()) + 1 - (int64_t{1} << 32U)) *
+         0x1p-32;
+}
+
+// A sum of twelve, since logarithms and cosines differ between platforms.
+double Normal(std::mt19937& engine) {
+  double sum = 0;
+  for (int i = 0; i < 12; ++i) sum += Uniform(engine);
+  return sum / 2;
+}
+
 template <typename Real>
-std::string UniformBlock(std::vector<uint32_t> seeds, uint64_t index, uint64_t count,
-                         double bound) {
+std::string RandomBlock(std::vector<uint32_t> seeds, uint64_t index, uint64_t count,
+                        const Draw& draw) {
   seeds.push_back(static_cast<uint32_t>(index));
   std::seed_seq sequence(seeds.begin(), seeds.end());
   std::mt19937 engine(sequence);
   std::string block(count * sizeof(Real), '\0');
-  for (uint64_t i = 0; bound > 0 && i < count; ++i) {
-    const int64_t odd = 2 * static_cast<int64_t>(engine()) + 1 - (int64_t{1} << 32U);
-    const Real number = static_cast<float>(static_cast<double>(odd) * 0x1p-32 * bound);
+  for (uint64_t i = 0; draw && i < count; ++i) {
+    const Real number = static_cast<float>(draw(engine));
     std::memcpy(&block[i * sizeof(Real)], &number, sizeof(Real));
   }
   return block;
 }
 
-TensorPtr UniformTensor(DType dtype, const Ints& dims, double bound,
-                        const std::vector<uint32_t>& seeds) {
+// Zeros without `draw`.
+TensorPtr RandomTensor(DType dtype, const Ints& dims, const Draw& draw,
+                       const std::vector<uint32_t>& seeds) {
   const uint64_t count = ElementCount(dims).value_or(0);
   const uint64_t width = BitWidth(dtype) / 8;
-  const auto fill = dtype == DType::kFloat64 ? UniformBlock<double> : UniformBlock<float>;
+  const auto fill = dtype == DType::kFloat64 ? RandomBlock<double> : RandomBlock<float>;
   const auto block = [=](uint64_t index) {
-    return fill(seeds, index, std::min(kBlockElements, count - index * kBlockElements), bound);
+    return fill(seeds, index, std::min(kBlockElements, count - index * kBlockElements), draw);
   };
   return std::make_shared<const Tensor>(
       Tensor{dtype, dims, Bytes::Generated(count * width, kBlockElements * width, block)});
@@ -48,11 +64,17 @@ TensorPtr UniformTensor(DType dtype, const Ints& dims, double bound,
 Value Transposed(Value matrix) { return Transpose(matrix, {1, 0}); }
 
 // What the adapter adds to the product. merge.cc recognises this form.
-Value Update(const WeightProduct& product, const Adapter& adapter, double scale) {
+Value ProductUpdate(const WeightProduct& product, Adapter adapter, double scale) {
+  const AdapterSite& site = *adapter.site;
+  if (site.is_part()) {
+    adapter.b =
+        Op("Pad",
+           {adapter.b, Ints{0, site.first_output, 0, site.layer.output_size - site.end_output}});
+  }
   Value x = Cast(product.x, adapter.a.dtype());
   if (product.x_is_transposed) x = Transposed(x);
   // A tied weight may be read the other way round than where its adapter got its shape.
-  const bool is_reversed = product.rows_are_outputs != adapter.rows_are_outputs;
+  const bool is_reversed = product.rows_are_outputs != site.layer.rows_are_outputs;
   const auto multiply = [&](Value factor, Value by) {
     if (is_reversed != product.weight_is_left) factor = Transposed(factor);
     return product.weight_is_left ? MatMul(factor, by) : MatMul(by, factor);
@@ -61,12 +83,21 @@ Value Update(const WeightProduct& product, const Adapter& adapter, double scale)
   return multiply(is_reversed ? adapter.a : adapter.b, narrow);
 }
 
+Value Update(const Node& node, const WeightProduct& layer, const Adapter& adapter, double scale) {
+  if (layer.kind == LayerKind::kLinear) return ProductUpdate(layer, adapter, scale);
+  if (layer.kind == LayerKind::kEmbedding)
+    return MatMul(Gather(adapter.a, layer.x) * scale, adapter.b);
+  const Value narrow = Op("Conv", {Cast(layer.x, adapter.a.dtype()), adapter.a}, node.attributes);
+  return Op("Conv", {narrow * scale, adapter.b});
+}
+
 class Adaptation {
  public:
   Adaptation(Arena& arena, const std::vector<Adapter>& adapters, double scale,
              const std::vector<std::string>& stopped)
       : arena_(arena), scale_(scale), stopped_(stopped) {
-    for (const Adapter& adapter : adapters) adapters_[adapter.weight.def()] = &adapter;
+    for (const Adapter& adapter : adapters)
+      adapters_[{adapter.site->weight().def(), adapter.site->layer.kind}].push_back(adapter);
   }
 
   Values Run(const Values& roots, size_t first_id) {
@@ -77,54 +108,74 @@ class Adaptation {
  private:
   std::optional<Values> Visit(const Node& node) {
     if (AnyPoisoned(node.inputs)) return std::nullopt;
-    const std::optional<WeightProduct> product = AsWeightProduct(node);
-    const auto adapter = product ? adapters_.find(product->operand.weight.def()) : adapters_.end();
-    if (!product || adapter == adapters_.end()) return std::nullopt;
-    if (product->is_fused) {
+    const std::optional<WeightProduct> layer = AsWeightLayer(node);
+    if (!layer) return std::nullopt;
+    const auto adapters = adapters_.find({layer->operand.weight.def(), layer->kind});
+    if (adapters == adapters_.end()) return std::nullopt;
+    if (layer->is_fused) {
       const size_t first_new = arena_.node_count();
       return Run(ExpandNode(node), first_new);
     }
     const Arena::Origin origin(arena_, Text(node.name, "/lora"),
                                [&node] { return Text("the adapter of ", Describe(node)); });
     // A nameless copy, since the output's name passes to the sum.
-    const Value base = arena_.NewNode(node, {node.outputs[0].type()})->outputs[0];
-    Adapter used = *adapter->second;
+    Value sum = arena_.NewNode(node, {node.outputs[0].type()})->outputs[0];
     const auto is_stopped = [this](Value value) {
       return std::ranges::count(stopped_, value.def()->name) > 0;
     };
-    if (is_stopped(used.weight) || std::ranges::any_of(product->operand.steps, is_stopped)) {
-      used.a = Stopped(used.a);
-      used.b = Stopped(used.b);
+    for (Adapter used : adapters->second) {
+      if (is_stopped(layer->operand.weight) ||
+          std::ranges::any_of(layer->operand.steps, is_stopped)) {
+        used.a = Stopped(used.a);
+        used.b = Stopped(used.b);
+      }
+      sum = sum + Cast(Update(node, *layer, used, scale_), sum.dtype());
     }
-    return Values{base + Cast(Update(*product, used, scale_), base.dtype())};
+    return Values{sum};
   }
 
   Arena& arena_;
   double scale_;
   const std::vector<std::string>& stopped_;
-  absl::flat_hash_map<const ValueDef*, const Adapter*> adapters_;
+  absl::flat_hash_map<std::pair<const ValueDef*, LayerKind>, std::vector<Adapter>> adapters_;
 };
 
 }  // namespace
 
-Adapter MakeAdapter(const WeightProduct& product, const std::string& label,
+Adapter MakeAdapter(const AdapterSite& site, const std::string& label,
                     const AdapterSettings& settings) {
-  const Value weight = product.operand.weight;
+  const WeightProduct& layer = site.layer;
+  const Value weight = site.weight();
   const auto seed = static_cast<uint64_t>(settings.seed);
   std::vector<uint32_t> seeds = {static_cast<uint32_t>(seed), static_cast<uint32_t>(seed >> 32U)};
   for (const char letter : label) seeds.push_back(static_cast<unsigned char>(letter));
   // Updates vanish in 16-bit floats, so such a model gets float32 adapters.
-  const DType dtype = AccumulatorType(product.x.dtype());
-  const auto factor = [&](const char* suffix, const Ints& dims, double bound) {
-    return weight.arena()->NewWeight(UniformTensor(dtype, dims, bound, seeds),
-                                     weight.def()->name + suffix);
+  const Value real = layer.kind == LayerKind::kEmbedding ? weight : layer.x;
+  const DType dtype = IsFloat(real.dtype()) ? AccumulatorType(real.dtype()) : DType::kFloat32;
+  const std::string stem =
+      site.is_part() ? JoinName(weight.def()->name, LeafOf(site.module)) : weight.def()->name;
+  const auto factor = [&](const char* suffix, const Ints& dims, const Draw& draw) {
+    return weight.arena()->NewWeight(RandomTensor(dtype, dims, draw, seeds), stem + suffix);
   };
-  // The bound with which PyTorch starts a linear layer, and so PEFT its A.
-  const double bound = 1 / std::sqrt(static_cast<double>(product.input_size));
-  return {.weight = weight,
-          .a = factor(kAdapterASuffix, {product.input_size, settings.rank}, bound),
-          .b = factor(kAdapterBSuffix, {settings.rank, product.output_size}, 0),
-          .rows_are_outputs = product.rows_are_outputs};
+  Ints a_dims = {layer.input_size, settings.rank};
+  Ints b_dims = {settings.rank, site.end_output - site.first_output};
+  if (layer.kind == LayerKind::kEmbedding) {
+    return {&site, factor(".lora_embedding_A", a_dims, nullptr),
+            factor(".lora_embedding_B", b_dims, Normal)};
+  }
+  int64_t fan_in = layer.input_size;
+  if (layer.kind == LayerKind::kConvolution) {
+    a_dims = weight.def()->tensor->dims;
+    fan_in = ElementCount(a_dims).value_or(0) / layer.output_size;
+    a_dims[0] = settings.rank;
+    b_dims = {layer.output_size, settings.rank};
+    b_dims.resize(a_dims.size(), 1);
+  }
+  // The bound with which PyTorch starts a layer, and so PEFT its A.
+  const double bound = 1 / std::sqrt(static_cast<double>(fan_in));
+  const Draw within_bound = [bound](std::mt19937& engine) { return Uniform(engine) * bound; };
+  return {&site, factor(kAdapterASuffix, a_dims, within_bound),
+          factor(kAdapterBSuffix, b_dims, nullptr)};
 }
 
 Values AddAdapters(Arena& arena, const Values& roots, const std::vector<Adapter>& adapters,

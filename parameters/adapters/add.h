@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "ir/graph.h"
-#include "parameters/weight_products.h"
+#include "parameters/adapters/sites.h"
 
 namespace onnxgrad {
 
@@ -24,18 +24,17 @@ struct AdapterSettings {
 };
 
 struct Adapter {
-  Value weight;
+  const AdapterSite* site;
   Value a;
   Value b;
-  bool rows_are_outputs = false;  // If so, the weight gains the transpose of A @ B.
 };
 
-// The adapter for the weight of `product`. A is random and B is zero. A's values follow from the
-// seed and `label` alone, on every platform.
-Adapter MakeAdapter(const WeightProduct& product, const std::string& label,
+// One of its tensors is random and the other zero, as in PEFT. The values follow from the seed and
+// `label` alone, on every platform. Each tensor's name is the weight's with a suffix.
+Adapter MakeAdapter(const AdapterSite& site, const std::string& label,
                     const AdapterSettings& settings);
 
-// Returns `roots` with the adapters at every product with their weights. A product that reads its
+// Returns `roots` with the adapters at every layer of their sites. A layer that reads its
 // weight through one of the `stopped` tensors gives the adapter no gradient either.
 Values AddAdapters(Arena& arena, const Values& roots, const std::vector<Adapter>& adapters,
                    const AdapterSettings& settings, const std::vector<std::string>& stopped);

@@ -1,95 +1,148 @@
 #include "parameters/adapters/choose.h"
 
 #include <algorithm>
+#include <functional>
+#include <set>
 
 #include "base/patterns.h"
+#include "parameters/names.h"
 
 namespace onnxgrad {
 namespace {
 
-// A weight that can take an adapter.
-struct Candidate {
-  WeightProduct product;  // Its first use.
-  bool is_parameter = false;
-  std::vector<std::string> step_names;  // Of what is made of it on the way to its products.
+using Indices = std::vector<size_t>;
 
-  Value weight() const { return product.operand.weight; }
+// The sites that a pattern finds.
+struct Match {
+  Indices sites;
+  bool by_module = false;
 };
-
-// In the order of the initializers, which those of Constant nodes follow.
-std::vector<Candidate> FindCandidates(const ImportedModel& model, const ExportRecord& record,
-                                      const Values& roots) {
-  absl::flat_hash_map<const ValueDef*, Candidate> by_weight;
-  for (const Node* node : AllNodes(roots)) {
-    const std::optional<WeightProduct> product = AsWeightProduct(*node);
-    if (!product || product->input_size <= 0 || product->output_size <= 0) continue;
-    Candidate& candidate =
-        by_weight.try_emplace(product->operand.weight.def(), Candidate{*product}).first->second;
-    for (const Value step : product->operand.steps)
-      candidate.step_names.push_back(step.def()->name);
-  }
-  std::vector<Candidate> candidates;
-  const auto add = [&](Value weight, bool is_parameter) {
-    if (const auto entry = by_weight.extract(weight.def()))
-      candidates.emplace_back(entry.mapped()).is_parameter = is_parameter;
-  };
-  for (const Initializer& weight : model.initializers)
-    add(weight.value, record.Of(weight.value).is_parameter != false);
-  for (const Value constant : model.constants) add(constant, false);
-  return candidates;
-}
 
 class Matcher {
  public:
   Matcher(const ImportedModel& model, const ExportRecord& record,
-          const std::vector<Candidate>& candidates)
-      : model_(model), record_(record), candidates_(candidates) {}
+          const std::vector<AdapterSite>& sites)
+      : model_(model), record_(record), sites_(sites) {}
 
-  // Indices of candidates. As in the other lists, a glob passes over what is no parameter.
-  absl::StatusOr<std::vector<size_t>> Match(const std::string& pattern) const {
-    std::vector<size_t> named;
-    std::vector<size_t> matched;
-    for (size_t i = 0; i < candidates_.size(); ++i) {
-      const Candidate& candidate = candidates_[i];
-      if (record_.IsCalled(candidate.weight(), pattern) ||
-          std::ranges::count(candidate.step_names, pattern) > 0) {
-        named.push_back(i);
-      } else if (candidate.is_parameter && record_.Matches(candidate.weight(), pattern)) {
-        matched.push_back(i);
-      }
+  // The weights of products come first, so that "*" means those wherever a model has any.
+  absl::StatusOr<Match> Find(const std::string& pattern) const {
+    if (pattern == kAllLinear) return AllLinear();
+    const auto is_product = [](const AdapterSite& site) {
+      return site.is_linear() && !site.is_part();
+    };
+    if (const Indices products = ByWeight(pattern, is_product); !products.empty())
+      return Match{Narrowed(products, pattern)};
+    Indices others = Where([&](const AdapterSite& site) { return HasModule(site, pattern); });
+    for (const size_t i : ByWeight(pattern, std::not_fn(&AdapterSite::is_linear))) {
+      if (!HasModule(sites_[i], pattern)) others.push_back(i);
     }
-    if (named.empty() && matched.empty()) return Unmatched(pattern);
-    return named.empty() ? matched : named;
+    if (others.empty()) return Unmatched(pattern);
+    return Match{others, /*by_module=*/true};
   }
 
  private:
+  using Test = std::function<bool(const AdapterSite&)>;
+
+  Indices Where(const Test& holds) const {
+    Indices found;
+    for (size_t i = 0; i < sites_.size(); ++i) {
+      if (holds(sites_[i])) found.push_back(i);
+    }
+    return found;
+  }
+
+  absl::StatusOr<Match> AllLinear() const {
+    const Indices inner = Where(&AdapterSite::is_inner_linear);
+    if (!inner.empty()) return Match{inner, /*by_module=*/true};
+    return UnknownName("--lora: ", kAllLinear,
+                       " finds no weight matrix of a product but the output head.", Choices());
+  }
+
+  // As in the other lists, a glob passes over what is no parameter.
+  Indices ByWeight(const std::string& pattern, const Test& counts) const {
+    const Indices named = Where([&](const AdapterSite& site) {
+      return counts(site) && (record_.IsCalled(site.weight(), pattern) ||
+                              std::ranges::count(site.step_names, pattern) > 0);
+    });
+    return !named.empty() ? named : Where([&](const AdapterSite& site) {
+      return counts(site) && site.is_parameter && record_.Matches(site.weight(), pattern);
+    });
+  }
+
+  static bool HasModule(const AdapterSite& site, const std::string& pattern) {
+    return site.is_parameter && !site.module.empty() &&
+           (MatchesGlob(pattern, site.module) || MatchesGlob(pattern, site.module + ".weight"));
+  }
+
+  // "*v_proj*" matches "qkv_proj" too, but means one part of it.
+  Indices Narrowed(const Indices& wholes, const std::string& pattern) const {
+    Indices narrowed;
+    for (const size_t whole : wholes) {
+      Indices parts;
+      size_t next = whole + 1;
+      for (; next < sites_.size() && sites_[next].is_part(); ++next) {
+        if (HasModule(sites_[next], pattern)) parts.push_back(next);
+      }
+      if (parts.empty() || parts.size() == next - whole - 1) parts = {whole};
+      narrowed.insert(narrowed.end(), parts.begin(), parts.end());
+    }
+    return narrowed;
+  }
+
+  std::vector<std::string> Names() const {
+    std::vector<std::string> names;
+    for (const AdapterSite& site : sites_) {
+      const bool is_named_so = record_.IsCalled(site.weight(), site.module + ".weight");
+      names.push_back(is_named_so ? site.module + ".weight" : NameOf(site, record_));
+    }
+    return names;
+  }
+
+  std::string Choices() const {
+    return sites_.empty() ? " The model has no such weight."
+                          : Text(" The model has ", QuoteAll(Names(), 4), ".");
+  }
+
   absl::Status Unmatched(const std::string& pattern) const {
     std::vector<std::string> others;
     for (const Initializer& weight : model_.initializers) {
       if (record_.Matches(weight.value, pattern)) others.push_back(weight.value.def()->name);
     }
-    std::vector<std::string> names;
-    for (const Candidate& candidate : candidates_)
-      names.push_back(record_.PreferredName(candidate.weight()));
+    const std::vector<std::string> names = Names();
     const std::string glob = Text("*", pattern, "*");
     const auto is_inside = [&](const std::string& name) { return MatchesGlob(glob, name); };
-    std::string advice = std::ranges::any_of(names, is_inside)
-                             ? Text(" A pattern covers a whole name: try ", Quote(glob), ".")
-                             : record_.ExplainAbsence(pattern) + DidYouMean(pattern, names);
-    advice += names.empty() ? " The model has no such weight."
-                            : Text(" The model has ", QuoteAll(names, 4), ".");
-    return UnknownName("--lora: ", Quote(pattern), " matches no weight matrix of a MatMul or Gemm",
-                       others.empty() ? "" : Text(", only ", QuoteAll(others, 3)), ".", advice);
+    const std::string advice = std::ranges::any_of(names, is_inside)
+                                   ? Text(" A pattern covers a whole name: try ", Quote(glob), ".")
+                                   : record_.ExplainAbsence(pattern) + DidYouMean(pattern, names);
+    return UnknownName(
+        "--lora: ", Quote(pattern), " matches no weight matrix of a MatMul or Gemm, ",
+        "no embedding and no Conv without groups",
+        others.empty() ? "" : Text(", only ", QuoteAll(others, 3)), ".", advice, Choices());
   }
 
   const ImportedModel& model_;
   const ExportRecord& record_;
-  const std::vector<Candidate>& candidates_;
+  const std::vector<AdapterSite>& sites_;
 };
 
+// A tied weight may bear the embedding's name, which then finds the product all the same.
+void WarnOfTiedHead(const std::vector<AdapterSite>& sites, const std::string& pattern,
+                    const Match& match, std::vector<std::string>& warnings) {
+  if (match.by_module || match.sites.size() != 1 || match.sites[0] + 1 == sites.size()) return;
+  const AdapterSite& product = sites[match.sites[0]];
+  const AdapterSite& table = sites[match.sites[0] + 1];
+  if (!Identical(product.weight(), table.weight()) || table.is_linear() || table.module.empty() ||
+      !MatchesGlob(pattern, table.module + ".weight"))
+    return;
+  warnings.push_back(Text(Quote(pattern),
+                          " adapts the head that is tied to an embedding. To adapt ",
+                          "the embedding, give --lora ", AsArgument(table.module), "."));
+}
+
 // Makes a matrix of an adapter one of the model's initializers.
-absl::Status Enrol(Value matrix, Value weight, const char* suffix, ImportedModel& model,
+absl::Status Enrol(Value matrix, const AdapterSite& site, ImportedModel& model,
                    ExportRecord& record) {
+  const Value weight = site.weight();
   const std::string& name = matrix.def()->name;
   if (!model.values.emplace(name, matrix).second) {
     return Refusal("--lora: the model has a tensor ", Quote(name),
@@ -100,24 +153,25 @@ absl::Status Enrol(Value matrix, Value weight, const char* suffix, ImportedModel
     return OverLimit("--lora: the adapter ", Describe(matrix), " is too large.");
   model.initializers.push_back({matrix});
   Provenance provenance{.is_parameter = true, .adapted = weight};
-  if (const std::string original = record.OriginalName(weight); !original.empty())
-    provenance.names = {original + suffix};
+  const std::string original =
+      site.is_part() ? site.module + ".weight" : record.OriginalName(weight);
+  if (!original.empty()) provenance.names = {JoinName(original, LeafOf(name))};
   record.weights[matrix.def()] = std::move(provenance);
   return absl::OkStatus();
 }
 
-// Every value that an option may name.
-std::vector<Value*> NamedValues(ImportedModel& model) {
-  std::vector<Value*> values;
-  for (Port& output : model.outputs) values.push_back(&output.value);
-  for (const std::string& name : model.names()) values.push_back(&model.values.at(name));
-  return values;
-}
-
-Values Current(const std::vector<Value*>& places) {
-  Values values;
-  for (const Value* place : places) values.push_back(*place);
-  return values;
+AdapterInfo InfoOf(const Adapter& adapter, bool is_module) {
+  const AdapterSite& site = *adapter.site;
+  return {.kind = NameOf(site.layer.kind),
+          .weight = site.weight().def()->name,
+          .module = is_module ? site.module : "",
+          .a = adapter.a.def()->name,
+          .b = adapter.b.def()->name,
+          .first_output = site.first_output,
+          .end_output = site.end_output,
+          .output_size = site.layer.output_size,
+          .rows_are_outputs = site.layer.rows_are_outputs,
+          .fan_in_fan_out = site.fan_in_fan_out};
 }
 
 }  // namespace
@@ -131,44 +185,56 @@ AdapterSettings AdapterSettingsFrom(const Options& options) {
 
 absl::StatusOr<std::vector<Selection::Glob>> AdaptModel(Arena& arena, ImportedModel& model,
                                                         ExportRecord& record,
-                                                        const Options& options,
-                                                        const std::vector<std::string>& stopped) {
+                                                        const Options& options, Manifest& manifest,
+                                                        std::vector<std::string>& warnings) {
   std::vector<Selection::Glob> globs;
   if (options.lora.empty()) return globs;
   const auto is_name = [&](const std::string& name) { return model.values.contains(name); };
   ASSIGN_OR_RETURN(const std::vector<std::string> patterns, ReadPatterns(options.lora, is_name));
   if (patterns.empty()) return Refusal("--lora is an empty list. Name the weights to adapt.");
 
-  const std::vector<Candidate> candidates =
-      FindCandidates(model, record, Current(NamedValues(model)));
-  const Matcher matcher(model, record, candidates);
-  std::map<size_t, std::vector<size_t>> globs_of_candidate;
+  const std::vector<AdapterSite> sites = FindAdapterSites(model, record);
+  const Matcher matcher(model, record, sites);
+  std::map<size_t, Indices> globs_of_site;
+  std::set<std::string> chosen_modules;
   Faults faults;
   for (const std::string& pattern : patterns) {
-    const absl::StatusOr<std::vector<size_t>> matches = matcher.Match(pattern);
-    faults.Add(matches.status());
-    for (const size_t index : matches.value_or(std::vector<size_t>()))
-      globs_of_candidate[index].push_back(globs.size());
+    const absl::StatusOr<Match> found = matcher.Find(pattern);
+    faults.Add(found.status());
+    const Match match = found.value_or(Match());
+    WarnOfTiedHead(sites, pattern, match, warnings);
+    for (const size_t index : match.sites) {
+      globs_of_site[index].push_back(globs.size());
+      if (match.by_module) chosen_modules.insert(sites[index].module);
+    }
     globs.push_back({.option = "--lora", .pattern = pattern});
   }
   RETURN_IF_ERROR(faults.status());
 
   const AdapterSettings settings = AdapterSettingsFrom(options);
   std::vector<Adapter> adapters;
-  for (const auto& [index, matching_globs] : globs_of_candidate) {
-    const Value weight = candidates[index].weight();
+  std::map<std::string, Value> a_of_module;
+  for (const auto& [index, matching_globs] : globs_of_site) {
+    const AdapterSite& site = sites[index];
     // By the original name, so that two exports of one module start alike.
-    const Adapter& adapter = adapters.emplace_back(
-        MakeAdapter(candidates[index].product, record.PreferredName(weight), settings));
-    RETURN_IF_ERROR(Enrol(adapter.a, weight, kAdapterASuffix, model, record));
-    RETURN_IF_ERROR(Enrol(adapter.b, weight, kAdapterBSuffix, model, record));
+    const std::string label =
+        site.is_part() ? site.module + ".weight" : record.PreferredName(site.weight());
+    Adapter& adapter = adapters.emplace_back(MakeAdapter(site, label, settings));
+    // The weights into which an export has cut one module share its A, if it was asked for as one.
+    const bool is_piece = !site.module.empty() && record.modules.contains(site.weight().def()) &&
+                          std::ranges::count(sites, site.module, &AdapterSite::module) > 1;
+    const bool shares_a = is_piece && chosen_modules.contains(site.module);
+    if (shares_a && !a_of_module.emplace(site.module, adapter.a).second) {
+      adapter.a = a_of_module.at(site.module);
+    } else {
+      RETURN_IF_ERROR(Enrol(adapter.a, site, model, record));
+    }
+    RETURN_IF_ERROR(Enrol(adapter.b, site, model, record));
+    manifest.adapters.push_back(InfoOf(adapter, /*is_module=*/shares_a || !is_piece));
     for (const size_t glob : matching_globs)
       globs[glob].matches.insert(globs[glob].matches.end(), {adapter.a, adapter.b});
   }
-
-  const std::vector<Value*> places = NamedValues(model);
-  const Values adapted = AddAdapters(arena, Current(places), adapters, settings, stopped);
-  for (size_t i = 0; i < places.size(); ++i) *places[i] = adapted[i];
+  model.SetRoots(AddAdapters(arena, model.roots(), adapters, settings, manifest.stop_gradient));
   RETURN_IF_ERROR(arena.faults().status());
   return globs;
 }

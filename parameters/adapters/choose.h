@@ -5,7 +5,7 @@
 
 #include <vector>
 
-#include "onnxgrad/artifacts.h"
+#include "onnxgrad/manifest.h"
 #include "parameters/adapters/add.h"
 #include "parameters/provenance.h"
 #include "parameters/selection.h"
@@ -14,13 +14,15 @@ namespace onnxgrad {
 
 AdapterSettings AdapterSettingsFrom(const Options& options);
 
+inline constexpr char kAllLinear[] = "all-linear";
+
 // Afterwards `model` is as if it had been exported with the adapters, which follow its other
-// initializers. Returns each pattern with the adapters that it led to. `stopped` is as for
-// AddAdapters.
+// initializers, and `manifest` describes them. Returns each pattern with the adapters that it led
+// to.
 absl::StatusOr<std::vector<Selection::Glob>> AdaptModel(Arena& arena, ImportedModel& model,
                                                         ExportRecord& record,
-                                                        const Options& options,
-                                                        const std::vector<std::string>& stopped);
+                                                        const Options& options, Manifest& manifest,
+                                                        std::vector<std::string>& warnings);
 
 }  // namespace onnxgrad
 

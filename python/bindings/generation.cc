@@ -11,6 +11,7 @@
 #include "bindings.h"
 #include "blocks.h"
 #include "onnxgrad/artifacts.h"
+#include "onnxgrad/inspect.h"
 #include "onnxgrad/shapes.h"
 
 namespace onnxgrad::python {
@@ -175,11 +176,18 @@ void BindReport(py::module_& module) {
       .def_readonly("frozen", &Report::frozen)
       .def_readonly("statistics", &Report::statistics)
       .def_readonly("constants", &Report::constants)
+      .def_readonly("quantized", &Report::quantized)
       .def_readonly("step_memory", &Report::step_memory)
       .def_readonly("files", &Report::files)
       .def_readonly("referenced_files", &Report::referenced_files)
       .def_property_readonly("warnings", [](const Report& self) { return Reworded(self.warnings); })
       .def("__str__", [](const Report& self) { return Decode(FormatReport(self)); });
+}
+
+py::str Inspect(const std::filesystem::path& model, bool as_json) {
+  const absl::StatusOr<Inspection> inspection = InspectModel(model);
+  if (!inspection.ok()) Raise(inspection.status());
+  return Decode(as_json ? FormatInspectionAsJson(*inspection) : FormatInspection(*inspection));
 }
 
 Report GenerateFromFile(const std::filesystem::path& model, const Options& options,
@@ -213,6 +221,7 @@ void BindGeneration(py::module_& module) {
   BindOptions(module);
   BindReport(module);
   BindBlocks(module);
+  module.def("inspect_model", &Inspect);
   module.def("generate_from_file", &GenerateFromFile);
   module.def("generate_from_bytes", &GenerateFromBytes);
   module.def("infer_shapes", &InferShapesOfBytes);

@@ -43,6 +43,18 @@ void BindManifest(py::module_& module) {
       .def_readonly("inputs", &Signature::inputs)
       .def_readonly("outputs", &Signature::outputs);
 
+  py::class_<AdapterInfo>(module, "AdapterInfo")
+      .def_readonly("kind", &AdapterInfo::kind)
+      .def_readonly("weight", &AdapterInfo::weight)
+      .def_readonly("module", &AdapterInfo::module)
+      .def_readonly("a", &AdapterInfo::a)
+      .def_readonly("b", &AdapterInfo::b)
+      .def_readonly("first_output", &AdapterInfo::first_output)
+      .def_readonly("end_output", &AdapterInfo::end_output)
+      .def_readonly("output_size", &AdapterInfo::output_size)
+      .def_readonly("rows_are_outputs", &AdapterInfo::rows_are_outputs)
+      .def_readonly("fan_in_fan_out", &AdapterInfo::fan_in_fan_out);
+
   py::class_<Manifest> manifest(module, "Manifest");
   py::class_<Manifest::ModelInfo, Signature>(manifest, "ModelInfo")
       .def_readonly("file", &Manifest::ModelInfo::file)
@@ -54,6 +66,7 @@ void BindManifest(py::module_& module) {
       .def_readonly("loss", &Manifest::loss)
       .def_readonly("optimizer", &Manifest::optimizer)
       .def_readonly("lora", &Manifest::lora)
+      .def_readonly("adapters", &Manifest::adapters)
       .def_readonly("stop_gradient", &Manifest::stop_gradient)
       .def_readonly("checkpoint", &Manifest::checkpoint)
       .def_readonly("trainable", &Manifest::trainable)

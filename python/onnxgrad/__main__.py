@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 
 import onnxgrad
-from onnxgrad import _export_command, _shapes_command, _wording
+from onnxgrad import _export_command, _inspect_command, _shapes_command, _wording
 from onnxgrad.checking import _commands
 from onnxgrad.errors import Error, OptionError
 
@@ -27,6 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"onnxgrad {onnxgrad.__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    _inspect_command.declare(commands.add_parser("inspect", help="tell what a model can train"))
     _shapes_command.declare(commands.add_parser("shapes", help="infer every value's shape"))
     _export_command.declare(commands.add_parser("export", help="write the trained model"))
     _commands.declare_verify(commands.add_parser("verify", help="check the loss and the gradients"))

@@ -262,6 +262,7 @@ class Report:
     frozen: list[Entry]
     statistics: list[Entry]
     constants: list[Entry]
+    quantized: list[Entry]
     step_memory: int | None
     files: list[File]
     referenced_files: list[File]
@@ -292,6 +293,7 @@ def generate_from_bytes(
     origin: Path | None,
     /,
 ) -> Report: ...
+def inspect_model(model: Path, as_json: bool, /) -> str: ...
 def infer_shapes(model: bytes, options: ShapeOptions, /) -> bytes: ...
 def write_file(path: Path, content: bytes, /) -> None: ...
 def version() -> str: ...
@@ -378,6 +380,18 @@ class Signature:
 
 _Settings: TypeAlias = dict[str, Any]
 
+class AdapterInfo:
+    kind: str
+    weight: str
+    module: str
+    a: str
+    b: str
+    first_output: int
+    end_output: int
+    output_size: int
+    rows_are_outputs: bool
+    fan_in_fan_out: bool
+
 class Manifest:
     class ModelInfo(Signature):
         file: str
@@ -389,6 +403,7 @@ class Manifest:
     loss: _Settings
     optimizer: _Settings
     lora: _Settings
+    adapters: list[AdapterInfo]
     stop_gradient: list[str]
     checkpoint: str
     trainable: list[Report.Entry]

@@ -77,6 +77,7 @@ def generate_artifacts(
     stop_gradient: Iterable[str] | None = None,
     dim: Mapping[str, int] | None = None,
     opset: int | None = None,
+    no_cache: bool = False,
     lora: Iterable[str] | None = None,
     lora_rank: int | None = None,
     lora_alpha: float | None = None,

@@ -1,0 +1,213 @@
+"""--no-cache and --lora on real exports of decoders. The oracles are transformers and PEFT."""
+
+import functools
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from decoder_exports import VOCABULARY, make_model, with_dynamo, with_genai, with_optimum
+from peft_oracle import LORA_OPTIONS, check_against_peft
+from support import (
+    assert_close,
+    build_model,
+    check_structure,
+    generate,
+    normal,
+    operators_in,
+    refusal,
+    run,
+)
+
+import onnxgrad
+from onnxgrad.api import CheckpointState, Module
+
+OPTIONS = ["--no-cache", "--loss", "causal-lm", *LORA_OPTIONS]
+IDS = np.random.default_rng(0).integers(VOCABULARY, size=(3, 7))
+MASK = (np.arange(7) < [[7], [4], [2]]).astype(np.int64)
+BATCH = {"input_ids": IDS, "attention_mask": MASK, "labels": np.where(MASK, IDS, -100)}
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    @functools.cache
+    def optimum():
+        return with_optimum(tmp_path_factory.mktemp("optimum"))
+
+    @functools.cache
+    def export(tool, architecture):
+        if tool == "optimum":
+            return optimum()[architecture]
+        return {
+            "dynamo": with_dynamo,
+            "genai": with_genai,
+            "genai-fused": functools.partial(with_genai, fuse_mlp_gate_up="true"),
+            "genai-int4": functools.partial(with_genai, precision="int4"),
+        }[tool](architecture, tmp_path_factory.mktemp(tool))
+
+    return export
+
+
+def language_loss(model):
+    return model(**{name: torch.tensor(array) for name, array in BATCH.items()}).loss
+
+
+@pytest.mark.parametrize(
+    ("tool", "architecture"),
+    [
+        ("genai", "llama"),
+        ("genai", "qwen2"),
+        ("genai-fused", "qwen3"),
+        ("genai", "phi3"),
+        ("optimum", "llama"),
+        ("optimum", "gpt2"),
+        ("dynamo", "llama"),
+    ],
+)
+def test_all_linear_without_a_cache(exported, tool, architecture, tmp_path):
+    artifacts = generate(exported(tool, architecture), tmp_path, *OPTIONS, "--lora", "all-linear")
+    check_structure(artifacts.path("training"))
+    ports = artifacts.manifest["models"]["training"]["inputs"]
+    assert [port["name"] for port in ports if port["role"] != "parameter"] == list(BATCH)
+    assert [port["name"] for port in artifacts.manifest["forward_outputs"]] == ["logits"]
+    check_against_peft(artifacts, make_model(architecture), "all-linear", BATCH, language_loss)
+    for kind in ("training", "eval"):
+        with pytest.raises(Exception, match="attention_mask_must_be_padded_on_the_right"):
+            artifacts.run({name: array[:, ::-1] for name, array in BATCH.items()}, kind)
+
+
+@pytest.mark.parametrize(
+    ("tool", "architecture", "patterns", "targets"),
+    [
+        ("genai", "llama", ["*q_proj*", "*v_proj*"], ["q_proj", "v_proj"]),
+        ("genai", "llama", ["*embed_tokens*", "lm_head"], ["embed_tokens", "lm_head"]),
+        ("genai-fused", "qwen3", ["*up_proj*", "*.k_proj"], ["up_proj", "k_proj"]),
+        ("genai", "phi3", ["*qkv_proj*", "*gate_up_proj*"], ["qkv_proj", "gate_up_proj"]),
+        ("optimum", "gpt2", ["*c_attn*", "*wpe*"], ["c_attn", "wpe"]),
+        ("optimum", "llama", ["model.embed_tokens"], ["embed_tokens"]),
+    ],
+)
+def test_layers_by_their_names(exported, tool, architecture, patterns, targets, tmp_path):
+    artifacts = generate(exported(tool, architecture), tmp_path, *OPTIONS, "--lora", *patterns)
+    check_against_peft(artifacts, make_model(architecture), targets, BATCH, language_loss)
+
+
+def test_a_pattern_for_all_parts_adapts_the_packed_weight_as_one(exported, tmp_path):
+    artifacts = generate(exported("genai", "llama"), tmp_path, *OPTIONS, "--lora", "*.0.*qkv*")
+    name = "model.layers.0.attn.qkv_proj.MatMul.weight"
+    shapes = {name: tensor.shape for name, tensor in artifacts.checkpoint.items()}
+    assert shapes == {f"{name}.lora_A": (64, 4), f"{name}.lora_B": (4, 128)}
+
+
+def dequantized(path, architecture):
+    """The transformers model with the weights that the 4-bit file holds."""
+    tensors = {t.name: onnx.numpy_helper.to_array(t) for t in onnx.load(path).graph.initializer}
+    model, weights = make_model(architecture), {}
+    for name in (name for name in tensors if name.endswith("_Q4")):
+        levels = np.stack([tensors[name] & 15, tensors[name] >> 4], -1) - 8.0
+        scales = tensors[name.replace("_Q4", "_scales")].reshape(len(levels), -1, 1, 1)
+        matrix = torch.tensor((levels * scales).reshape(len(levels), -1), dtype=torch.float32)
+        module = name.removesuffix(".MatMul.weight_Q4").replace(".attn.", ".self_attn.")
+        parts = zip("qkv", matrix.split([64, 32, 32]), strict=True) if "qkv" in name else []
+        weights |= {module.replace("qkv", part): rows for part, rows in parts} or {module: matrix}
+    for module, matrix in weights.items():
+        model.get_submodule(module).weight.data.copy_(matrix)
+    return model
+
+
+def test_four_bits(exported, tmp_path):
+    path, patterns = exported("genai-int4", "llama"), ["*q_proj*", "*v_proj*", "*embed_tokens*"]
+    assert "com.microsoft.GatherBlockQuantized" in operators_in(onnx.load(path))
+    artifacts = generate(path, tmp_path, *OPTIONS, "--lora", *patterns)
+    check_structure(artifacts.path("training"))
+    assert "Quantized and frozen: 11 tensors" in artifacts.report
+    assert "4-bit [64, 128]" in artifacts.report
+    targets = [pattern.strip("*") for pattern in patterns]
+    check_against_peft(artifacts, dequantized(path, "llama"), targets, BATCH, language_loss)
+
+
+@pytest.mark.parametrize("target", ["ort", "standard"])
+def test_full_training_from_python(exported, target, tmp_path):
+    onnxgrad.generate_artifacts(
+        exported("genai", "llama"),
+        loss="causal-lm",
+        no_cache=True,
+        target=target,
+        artifact_directory=tmp_path,
+    )
+    state = CheckpointState.load_checkpoint(next(tmp_path.glob("checkpoint*")))
+    module = Module(tmp_path / "training_model.onnx", state, tmp_path / "eval_model.onnx")
+    assert module.input_names() == list(BATCH)
+    assert_close(module(*BATCH.values()), language_loss(make_model("llama")).item())
+
+
+def test_the_cache_stays_without_the_option(exported, tmp_path):
+    path = exported("genai", "llama")
+    assert "--no-cache" in refusal(path, tmp_path, "--loss", "causal-lm")
+    with pytest.warns(onnxgrad.GenerationWarning, match="no.cache"):
+        report = onnxgrad.generate_artifacts(
+            path, loss="causal-lm", loss_input_names=["logits"], dry_run=True
+        )
+    original = [value.name for value in onnx.load(path).graph.input]
+    assert [entry.name for entry in report.inputs] == [*original, "labels"]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ("int64[b, s] words, float[b, 2, p, 4] past_key", "no input 'input_ids'"),
+        ("int64[b, 1] input_ids, float[b, 2, p, 4] past_key", "one token at a time"),
+        ("int64[b, s] input_ids, float[b, 2, 9, 4] past_key", "cannot be empty"),
+        ("int64[b, s] input_ids, float[b, 2, p, width] past_key", "--dim 'width=SIZE'"),
+        ("int64[b, s] input_ids, float[b, 2, p, 4] past_key_encoder", "the encoder's results"),
+    ],
+)
+def test_caches_that_cannot_go(inputs, message, tmp_path):
+    tokens, cache = (part.split()[-1] for part in inputs.split(", float"))
+    nodes = f"e = Gather(W, {tokens}) c = ReduceSum<keepdims=0>({cache}) y = Add(e, c)"
+    model = build_model(f"decoder ({inputs}) => (y) {{ {nodes} }}", {"W": normal(5, 5)})
+    assert message in refusal(model, tmp_path, "--no-cache", "--loss", "causal-lm")
+
+
+@pytest.mark.parametrize("has_zero_points", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "bits", "columns", "gather_axis"),
+    [
+        ("UINT8", 4, 48, 0),
+        ("UINT8", 8, 40, 0),
+        ("INT4", 4, 40, 0),
+        ("UINT4", 4, 48, 0),
+        ("INT4", 4, 33, 0),
+        ("UINT4", 4, 48, 1),
+    ],
+)
+def test_gather_block_quantized(kind, bits, columns, gather_axis, has_zero_points, tmp_path):
+    """The oracle is onnxruntime's kernel."""
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(getattr(onnx.TensorProto, kind))
+    low, high = {"UINT8": (0, 256), "INT4": (-8, 8), "UINT4": (0, 16)}[kind]
+    per_element = 8 // bits if kind == "UINT8" else 1
+
+    def levels(count):
+        shape = (6, -(-count // per_element))
+        return np.random.default_rng(count).integers(low, high, shape).astype(dtype)
+
+    weights = {"T": levels(columns), "S": normal(6, 3), "Z": levels(3), "W": normal(1, 1)}
+    model = build_model(
+        f"""lookup (int64[b, s] ids) => (y) {{
+            rows = com.microsoft.GatherBlockQuantized<
+                bits={bits}, block_size=16, gather_axis={gather_axis}, quantize_axis=1
+            >(T, ids, S{", Z" * has_zero_points})
+            y = Mul(rows, W) }}""",
+        weights,
+    )
+    feeds = {"ids": np.array([[5, 0, 0], [2, -1, 3]])}
+    expected = run(model, feeds)["y"]
+    options = ["--loss", "mse", "--requires-grad", "W", "--additional-output", "y"]
+    artifacts = generate(model, tmp_path, *options)
+    check_structure(artifacts.path("training"))
+    assert_close(artifacts.run(feeds | {"target": expected})["y"], expected)
+    if gather_axis == 0 and columns % 2 == 0:
+        declared = artifacts.model("training").graph.value_info
+        floats = [v.type.tensor_type for v in declared if v.type.tensor_type.elem_type == 1]
+        sizes = [[dim.dim_value for dim in tensor.shape.dim] for tensor in floats]
+        assert all(size == [6, 3] for size in sizes if size[:1] == [6]), "the table is unpacked"
