@@ -14,6 +14,7 @@ namespace onnxgrad {
 
 struct Generation {
   const Options& options;
+  std::filesystem::path model_path;   // Empty if the model came as bytes.
   std::vector<ModelFile::Ptr> files;  // All that are read, the model first.
   std::optional<Optimizer> optimizer;
   GradientRegistry custom_rules;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "artifacts/check_options.h"
+#include "artifacts/export/original.h"
 #include "artifacts/files.h"
 #include "artifacts/forward.h"
 #include "artifacts/summary.h"
@@ -29,6 +30,12 @@ bool IsOrt(const Generation& g) { return g.options.target == Target::kOrt; }
 bool UsesKernels(const Generation& g) { return IsOrt(g) && !g.options.no_fuse; }
 unsigned Destinations(const Generation& g) {
   return IsOrt(g) ? kTrainingApi : kStockOnnxRuntime | kOtherRuntimes;
+}
+
+absl::Status RecordOriginal(Generation& g) {
+  ASSIGN_OR_RETURN(g.manifest.original,
+                   DescribeOriginal(*g.files.front(), g.model_path, g.options.output_directory));
+  return absl::OkStatus();
 }
 
 absl::Status AddLora(Generation& g) {
@@ -179,6 +186,7 @@ constexpr Pass kPasses[] = {
     // stage                run                           needs                    gives
     {"reading the model",   LoadRules,                    kNothing,                kRules},
     {"reading the model",   ReadModel,                    kRules,                  kModel},
+    {"reading the model",   RecordOriginal,               kModel,                  kNothing},
     {"reading the model",   AddLora,                      kModel,                  kAdapted},
     {"reading the model",   AddLoss,                      kAdapted,                kLoss},
     {"reading the model",   CheckPinnedDims,              kLoss,                   kNothing},
@@ -229,11 +237,11 @@ absl::Status RunPasses(Generation& g) {
 }
 
 absl::StatusOr<Report> Generate(const std::function<absl::StatusOr<ModelFile::Ptr>()>& open,
-                                const Options& options) {
+                                const Options& options, const std::filesystem::path& path = {}) {
   Report report;
   RETURN_IF_ERROR(Guarded([&]() -> absl::Status {
     RETURN_IF_ERROR(CheckOptions(options));
-    Generation g{options};
+    Generation g{options, path};
     ASSIGN_OR_RETURN(g.files.emplace_back(), open());
     RETURN_IF_ERROR(RunPasses(g));
     report = std::move(g.report);
@@ -246,7 +254,7 @@ absl::StatusOr<Report> Generate(const std::function<absl::StatusOr<ModelFile::Pt
 
 absl::StatusOr<Report> GenerateArtifacts(const std::filesystem::path& model,
                                          const Options& options) {
-  return Generate([&] { return ModelFile::Open(model); }, options);
+  return Generate([&] { return ModelFile::Open(model); }, options, model);
 }
 
 absl::StatusOr<Report> GenerateArtifactsFromBytes(std::string model, const Options& options,

@@ -175,6 +175,8 @@ void Read(const Json& json, Manifest& manifest) {
   if (json.contains("lora")) Read(json["lora"], manifest.lora);
   if (json.contains("adapters")) Read(json["adapters"], manifest.adapters);
   if (json.contains("stop_gradient")) json["stop_gradient"].get_to(manifest.stop_gradient);
+  if (json.contains("original"))
+    manifest.original = {json["original"].value("path", ""), json["original"].at("fingerprint")};
   json.at("checkpoint").get_to(manifest.checkpoint);
   Read(json.at("forward_outputs"), manifest.forward_outputs);
   for (const auto& [key, list] : ParameterLists())
@@ -212,6 +214,8 @@ std::string FormatManifest(const Manifest& manifest) {
                             {"inputs", Write(model.inputs)},
                             {"outputs", Write(model.outputs)}};
   }
+  if (const auto& original = manifest.original)
+    json["original"] = {{"path", original->path}, {"fingerprint", original->fingerprint}};
   json["files"] = Write(manifest.files);
   json["referenced_files"] = Write(manifest.referenced_files);
   return json.dump(1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";

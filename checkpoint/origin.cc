@@ -18,11 +18,10 @@ uint64_t Hash(const std::string& bytes, uint64_t hash = 0xcbf29ce484222325) {
 }
 
 absl::StatusOr<uint64_t> HashOf(const StoredTensor& stored) {
-  constexpr uint64_t kLargestWhole = uint64_t{64} << 10U;
   constexpr uint64_t kSamples = 16;
   constexpr uint64_t kSampleSize = 256;
   const Bytes& data = stored.tensor->data;
-  const bool is_whole = data.size() <= kLargestWhole;
+  const bool is_whole = data.size() <= kLargestUnsampled;
   uint64_t hash = Hash(Text(stored.name, " ", TypeOf(*stored.tensor)));
   for (uint64_t i = 0; i < (is_whole ? 1 : kSamples); ++i) {
     const Bytes part =
@@ -70,6 +69,11 @@ absl::StatusOr<std::string> FormatOrigin(const std::vector<StoredTensor>& frozen
     ASSIGN_OR_RETURN(json["frozen"][stored.name], Fingerprint({stored}));
   }
   return json.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
+}
+
+absl::StatusOr<std::map<std::string, std::string>> FrozenFingerprints(const std::string& origin) {
+  ASSIGN_OR_RETURN(Origin read, ReadOrigin(origin));
+  return std::move(read.frozen);
 }
 
 absl::StatusOr<std::vector<std::string>> CheckOrigin(const Checkpoint& checkpoint,

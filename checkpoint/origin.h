@@ -3,6 +3,7 @@
 #ifndef ONNXGRAD_CHECKPOINT_ORIGIN_H_
 #define ONNXGRAD_CHECKPOINT_ORIGIN_H_
 
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
@@ -12,13 +13,18 @@
 
 namespace onnxgrad {
 
-// A hash of each tensor's name, type, shape and elements. Of a tensor above 64 KiB it takes evenly
-// spaced samples, so that generation need not read the weights.
+inline constexpr uint64_t kLargestUnsampled = uint64_t{64} << 10U;
+
+// A hash of each tensor's name, type, shape and elements. Of a tensor above that size it takes
+// evenly spaced samples, so that generation need not read the weights.
 absl::StatusOr<std::string> Fingerprint(const std::vector<StoredTensor>& tensors);
 
 // The text for kOriginKey; "" if there is nothing to agree on. `lora_scale` is alpha / rank.
 absl::StatusOr<std::string> FormatOrigin(const std::vector<StoredTensor>& frozen,
                                          std::optional<double> lora_scale);
+
+// The Fingerprint of each frozen tensor in such a text, by name.
+absl::StatusOr<std::map<std::string, std::string>> FrozenFingerprints(const std::string& origin);
 
 // As its namesake in onnxgrad/checkpoint.h.
 absl::StatusOr<std::vector<std::string>> CheckOrigin(const Checkpoint& checkpoint,

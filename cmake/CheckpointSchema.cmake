@@ -1,4 +1,4 @@
-# Generates the accessors of the `ort` checkpoint from its schema.
+# Generates the accessors of the `ort` checkpoint and of .onnx_adapter files from their schemas.
 
 # FlatBuffers has changed the spelling of its package file between releases.
 find_package(flatbuffers CONFIG REQUIRED NAMES flatbuffers FlatBuffers Flatbuffers)
@@ -8,16 +8,19 @@ else()
   find_program(ONNXGRAD_FLATC flatc REQUIRED)
 endif()
 
-set(checkpoint_schema "${PROJECT_SOURCE_DIR}/checkpoint/ort_checkpoint.fbs")
 set(generated_dir "${PROJECT_BINARY_DIR}/generated")
-add_custom_command(
-  OUTPUT "${generated_dir}/ort_checkpoint_generated.h"
-  COMMAND ${ONNXGRAD_FLATC} --cpp -o "${generated_dir}" "${checkpoint_schema}"
-  DEPENDS "${checkpoint_schema}"
-  VERBATIM)
+foreach(schema ort_checkpoint onnx_adapter)
+  set(source "${PROJECT_SOURCE_DIR}/checkpoint/${schema}.fbs")
+  list(APPEND accessors "${generated_dir}/${schema}_generated.h")
+  add_custom_command(
+    OUTPUT "${generated_dir}/${schema}_generated.h"
+    COMMAND ${ONNXGRAD_FLATC} --cpp -o "${generated_dir}" "${source}"
+    DEPENDS "${source}"
+    VERBATIM)
+endforeach()
 
 # An interface library with a source is a build step, which those who link it wait for.
-add_library(onnxgrad_checkpoint_schema INTERFACE "${generated_dir}/ort_checkpoint_generated.h")
+add_library(onnxgrad_checkpoint_schema INTERFACE ${accessors})
 target_include_directories(onnxgrad_checkpoint_schema SYSTEM INTERFACE "${generated_dir}")
 
 # Only the headers are needed, so nothing is linked.

@@ -10,6 +10,7 @@
 #include "ir/proto.h"
 #include "ir/schedule.h"
 #include "ir/schema.h"
+#include "onnx_io/external_data.h"
 #include "onnx_io/lazy_parse.h"
 #include "onnx_io/model_file.h"
 #include "onnxgrad/artifacts.h"
@@ -219,17 +220,8 @@ class Saver {
     if (tensor->serialized_elements) {
       message.Append(proto.SerializeAsString() + *tensor->serialized_elements);
     } else if (weights.Takes(*tensor)) {
-      proto.set_data_location(onnx::TensorProto::EXTERNAL);
       const SharedWeights::Location location = weights.Place(tensor);
-      const std::vector<std::pair<std::string, std::string>> entries = {
-          {"location", location.file},
-          {"offset", Text(location.offset)},
-          {"length", Text(tensor->data.size())}};
-      for (const auto& [key, value] : entries) {
-        auto* entry = proto.add_external_data();
-        entry->set_key(key);
-        entry->set_value(value);
-      }
+      ReferToExternalData(location.file, location.offset, tensor->data.size(), proto);
       message.Append(proto.SerializeAsString());
     } else {
       message.Append(proto.SerializeAsString() +

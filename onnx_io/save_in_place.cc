@@ -1,11 +1,11 @@
 #include "onnx_io/save_in_place.h"
 
 #include <algorithm>
-#include <map>
 #include <set>
 
 #include "base/dtype.h"
 #include "ir/proto.h"
+#include "onnx_io/external_data.h"
 
 namespace onnxgrad {
 namespace {
@@ -20,17 +20,6 @@ fs::path CommonFolder(const fs::path& folder, const fs::path& file) {
   const auto end = std::ranges::mismatch(folder, file).in1;
   for (auto part = folder.begin(); part != end; ++part) common /= *part;
   return common;
-}
-
-void ReferTo(const Bytes& data, const fs::path& location, onnx::TensorProto& proto) {
-  proto.set_data_location(onnx::TensorProto::EXTERNAL);
-  const std::map<std::string, std::string> entries = {
-      {"location", location}, {"offset", Text(data.offset())}, {"length", Text(data.size())}};
-  for (const auto& [key, value] : entries) {
-    auto* entry = proto.add_external_data();
-    entry->set_key(key);
-    entry->set_value(value);
-  }
 }
 
 }  // namespace
@@ -69,8 +58,9 @@ absl::StatusOr<ConvertedModel> SaveInPlace(Model model, const SaveOptions& optio
   graph.mutable_input()->DeleteSubrange(true_inputs, graph.input_size() - true_inputs);
   for (size_t i = 0; i < referred.size(); ++i) {
     const Tensor& tensor = *referred[i].value.def()->tensor;
-    ReferTo(tensor.data, files[i].lexically_relative(folder),
-            *graph.add_initializer() = TensorHeader(tensor, referred[i].name));
+    ReferToExternalData(files[i].lexically_relative(folder), tensor.data.offset(),
+                        tensor.data.size(),
+                        *graph.add_initializer() = TensorHeader(tensor, referred[i].name));
     proto.set_ir_version(std::max<int64_t>(proto.ir_version(), FirstIrVersion(tensor.dtype)));
   }
   return ConvertedModel{proto.SerializeAsString(), folder};

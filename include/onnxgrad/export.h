@@ -1,9 +1,10 @@
-// Writes a model for inference from artifacts and trained weights. docs/training.md explains it.
+// Writes a model for inference from artifacts and trained weights. docs/exporting.md explains it.
 // Error codes are those of GenerateArtifacts.
 
 #ifndef ONNXGRAD_EXPORT_H_
 #define ONNXGRAD_EXPORT_H_
 
+#include <cstdint>
 #include <filesystem>
 #include <functional>
 #include <string>
@@ -16,14 +17,20 @@
 #pragma GCC visibility push(default)
 namespace onnxgrad {
 
+enum class ExportFormat : uint8_t {
+  kOnnx,         // One model.
+  kPeft,         // A folder with adapter_config.json and adapter_model.safetensors.
+  kOnnxAdapter,  // A folder with adapter.onnx_adapter, and the model.onnx that it applies to.
+};
+
 struct ExportOptions {
   // The weights: those of `state` if it is given, else those of this file, of either format. The
   // default is the checkpoint among the artifacts.
   std::filesystem::path checkpoint;
   const CheckpointState* state = nullptr;
 
-  // Tensors of the eval model; inputs that they do not need are dropped. By default the model has
-  // the original's inputs and outputs, which takes a manifest.
+  // Tensors of the original or the eval model; inputs that they do not need are dropped. By
+  // default the model has the original's inputs and outputs, which takes a manifest.
   std::vector<std::string> output_names;
 
   std::string prefix;          // Of the artifacts' files.
@@ -33,6 +40,10 @@ struct ExportOptions {
 
   // Returning false cancels, and leaves earlier files as they were.
   std::function<bool(const Progress&)> on_progress;
+
+  // The model that the artifacts were made from, if it is not where their manifest says.
+  std::filesystem::path model;
+  ExportFormat format = ExportFormat::kOnnx;
 };
 
 struct ExportReport {
@@ -43,7 +54,8 @@ struct ExportReport {
   std::vector<std::string> warnings;
 };
 
-// `artifacts` is a folder of either target, or an eval model. Weights pass through in chunks.
+// `artifacts` is a folder of either target, or an eval model. `output` is a file for kOnnx, and a
+// folder for the other formats. Weights pass through in chunks.
 absl::StatusOr<ExportReport> ExportModel(const std::filesystem::path& artifacts,
                                          const std::filesystem::path& output,
                                          const ExportOptions& options = {});

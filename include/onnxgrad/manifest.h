@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -42,6 +43,12 @@ struct Manifest {
     int ir_version = 0;
   };
 
+  // The model that the artifacts were made from.
+  struct Original {
+    std::string path;  // From the manifest's folder, or absolute. Empty if the model was no file.
+    std::string fingerprint;
+  };
+
   std::string generator;
   Target target = Target::kOrt;
   int opset = 0;
@@ -60,6 +67,7 @@ struct Manifest {
   std::vector<Report::File> files;
   std::vector<Report::File> referenced_files;
   std::vector<AdapterInfo> adapters;
+  std::optional<Original> original;  // Release 0.1 has none.
 };
 
 // Error codes are those of GenerateArtifacts.

@@ -1,52 +1,12 @@
 #include "parameters/adapters/merge.h"
 
-#include <Eigen/Core>
-#include <algorithm>
-#include <cstring>
-
 #include "absl/container/flat_hash_set.h"
-#include "base/dtype.h"
 #include "ir/rewrite.h"
 #include "parameters/adapters/add.h"
+#include "parameters/adapters/matrix.h"
 
 namespace onnxgrad {
 namespace {
-
-using Matrix = Eigen::Matrix<double, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
-
-// Calls `visit` with a zero of the C++ type that stores a float type.
-void WithFloatType(DType dtype, const auto& visit) {
-  if (dtype == DType::kFloat16) visit(Eigen::half{});
-  if (dtype == DType::kBfloat16) visit(Eigen::bfloat16{});
-  if (dtype == DType::kFloat32) visit(float{});
-  if (dtype == DType::kFloat64) visit(double{});
-}
-
-absl::StatusOr<Matrix> ReadRows(const Tensor& tensor, int64_t first, int64_t count) {
-  const uint64_t row_size = tensor.dims[1] * (BitWidth(tensor.dtype) / 8);
-  ASSIGN_OR_RETURN(const std::string data,
-                   tensor.data.Sub(first * row_size, count * row_size).Read());
-  Matrix rows(count, tensor.dims[1]);
-  WithFloatType(tensor.dtype, [&]<typename T>(T stored) {
-    for (size_t i = 0; i < data.size() / sizeof(T); ++i) {
-      std::memcpy(static_cast<void*>(&stored), &data[i * sizeof(T)], sizeof(T));
-      rows.data()[i] = static_cast<double>(stored);
-    }
-  });
-  return rows;
-}
-
-std::string Stored(const Matrix& matrix, DType dtype) {
-  std::string data;
-  WithFloatType(dtype, [&]<typename T>(T stored) {
-    data.resize(matrix.size() * sizeof(T));
-    for (int64_t i = 0; i < matrix.size(); ++i) {
-      stored = static_cast<T>(matrix.data()[i]);
-      std::memcpy(&data[i * sizeof(T)], &stored, sizeof(T));
-    }
-  });
-  return data;
-}
 
 // The weight gains `scale * a @ b`, or its transpose.
 struct Merge {
@@ -58,34 +18,11 @@ struct Merge {
   bool operator==(const Merge&) const = default;
 };
 
-absl::StatusOr<std::string> MergedRows(const Tensor& weight, const Merge& merge, int64_t first,
-                                       int64_t count) {
-  ASSIGN_OR_RETURN(Matrix rows, ReadRows(weight, first, count));
-  ASSIGN_OR_RETURN(Matrix left, ReadRows(*merge.a, 0, merge.a->dims[0]));
-  ASSIGN_OR_RETURN(Matrix right, ReadRows(*merge.b, 0, merge.b->dims[0]));
-  if (merge.transposed) {
-    left.swap(right);
-    left.transposeInPlace();
-    right.transposeInPlace();
-  }
-  rows.noalias() += merge.scale * left.middleRows(first, count) * right;
-  return Stored(rows, weight.dtype);
-}
-
-TensorPtr MergedTensor(const TensorPtr& weight, const Merge& merge) {
-  // Each block reads the whole adapter, so it should be no smaller than that.
-  const uint64_t block_size =
-      std::max(uint64_t{1} << 20U, merge.a->data.size() + merge.b->data.size());
-  const int64_t rows = weight->dims[0];
-  const uint64_t row_size = weight->data.size() / rows;
-  const int64_t block_rows = static_cast<int64_t>(block_size / row_size) + 1;
-  const auto block = [=](uint64_t index) {
-    const int64_t first = static_cast<int64_t>(index) * block_rows;
-    return MergedRows(*weight, merge, first, std::min(block_rows, rows - first));
-  };
-  return std::make_shared<const Tensor>(
-      Tensor{weight->dtype, weight->dims,
-             Bytes::Generated(weight->data.size(), block_rows * row_size, block)});
+absl::StatusOr<TensorPtr> MergedTensor(const TensorPtr& weight, const Merge& merge) {
+  ASSIGN_OR_RETURN(const Matrix a, ReadMatrix(*merge.a));
+  ASSIGN_OR_RETURN(const Matrix b, ReadMatrix(*merge.b));
+  return merge.transposed ? PlusProduct(weight, merge.scale * b.transpose(), a.transpose())
+                          : PlusProduct(weight, a, merge.scale * b);
 }
 
 // The value before any change of its type or layout.
@@ -155,8 +92,10 @@ class Merger {
     });
     for (const auto& [weight, merge] : merges_) {
       if (preserved_.contains(weight)) continue;
-      rewriter.Substitute({&arena, weight},
-                          arena.NewWeight(MergedTensor(weight->tensor, merge), weight->name));
+      const absl::StatusOr<TensorPtr> merged = MergedTensor(weight->tensor, merge);
+      arena.faults().Add(merged.status());
+      if (merged.ok())
+        rewriter.Substitute({&arena, weight}, arena.NewWeight(*merged, weight->name));
     }
     return rewriter.Run(roots_);
   }

@@ -39,13 +39,19 @@ ExportReport Export(const fs::path& artifacts, const fs::path& output, ExportOpt
 }  // namespace
 
 void BindTrainedModels(py::module_& module) {
+  py::enum_<ExportFormat>(module, "ExportFormat")
+      .value("ONNX", ExportFormat::kOnnx)
+      .value("PEFT", ExportFormat::kPeft)
+      .value("ONNX_ADAPTER", ExportFormat::kOnnxAdapter);
   py::class_<ExportOptions>(module, "ExportOptions")
       .def(py::init<>())
       .def_readwrite("checkpoint", &ExportOptions::checkpoint)
       .def_readwrite("output_names", &ExportOptions::output_names)
       .def_readwrite("prefix", &ExportOptions::prefix)
       .def_readwrite("keep_adapters", &ExportOptions::keep_adapters)
-      .def_readwrite("external_data", &ExportOptions::external_data);
+      .def_readwrite("external_data", &ExportOptions::external_data)
+      .def_readwrite("model", &ExportOptions::model)
+      .def_readwrite("format", &ExportOptions::format);
   py::class_<ExportReport>(module, "ExportReport")
       .def_readonly("checkpoint", &ExportReport::checkpoint)
       .def_readonly("inputs", &ExportReport::inputs)

@@ -350,6 +350,11 @@ def save_checkpoint(
 ) -> None: ...
 
 # See include/onnxgrad/convert.h and export.h.
+class ExportFormat:
+    ONNX: ExportFormat
+    PEFT: ExportFormat
+    ONNX_ADAPTER: ExportFormat
+
 class ExportOptions: ...
 
 class ExportReport:

@@ -3,13 +3,18 @@
 import argparse
 from pathlib import Path
 
-from onnxgrad.export import export_model
+from onnxgrad.export import FORMATS, export_model
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("artifacts", metavar="DIR", type=Path, help="artifacts of either target")
     parser.add_argument(
-        "-o", "--output", metavar="OUT", type=Path, required=True, help="the model to write"
+        "-o",
+        "--output",
+        metavar="OUT",
+        type=Path,
+        required=True,
+        help="the model to write, or the folder for another --format",
     )
     parser.add_argument(
         "--checkpoint",
@@ -31,6 +36,12 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--external-data", action="store_true", help="put the weights into OUT.data at any size"
     )
+    parser.add_argument(
+        "--model", metavar="FILE", type=Path, help="the original model, if it has moved"
+    )
+    parser.add_argument(
+        "--format", choices=FORMATS, default="onnx", help="a whole model (default), or adapters"
+    )
     parser.set_defaults(run=_run)
 
 
@@ -43,10 +54,13 @@ def _run(flags: argparse.Namespace) -> None:
         prefix=flags.prefix,
         keep_adapters=flags.keep_adapters,
         external_data=flags.external_data,
+        model=flags.model,
+        format=flags.format,
     )
     print(f"weights  {report.checkpoint}")
     for kind, entries in (("input", report.inputs), ("output", report.outputs)):
         for entry in entries:
             print(f"{kind:8} {entry.name!r}: {entry.type}")
+    folder = flags.output.parent if flags.format == "onnx" else flags.output
     for file in report.files:
-        print(f"wrote    {flags.output.parent / file.name} ({file.size:,} bytes)")
+        print(f"wrote    {folder / file.name} ({file.size:,} bytes)")

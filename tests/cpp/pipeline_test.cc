@@ -4,6 +4,7 @@
 
 #include <map>
 
+#include "absl/strings/str_replace.h"
 #include "base/limits.h"
 #include "base/text.h"
 #include "onnxgrad/artifacts.h"
@@ -340,10 +341,12 @@ TEST(Files, TheSameInputGivesTheSameBytes) {
     Options options = {.target = target, .loss = LossType::kCausalLm, .frozen = {"w_head"}};
     options.output_directory = folder / name;
     ASSERT_TRUE(Succeeds(GenerateArtifacts(path, options)));
+    auto expected = FilesIn(folder / name);
+    absl::StrReplaceAll({{"../model.onnx", ""}}, &expected["manifest.json"]);
     for (int run = 0; run < 3; ++run) {
       options.output_directory = folder / Text(name, run);
       ASSERT_TRUE(Succeeds(GenerateArtifactsFromBytes(model, options)));
-      EXPECT_TRUE(FilesIn(options.output_directory) == FilesIn(folder / name)) << name;
+      EXPECT_TRUE(FilesIn(options.output_directory) == expected) << name;
     }
   }
 }

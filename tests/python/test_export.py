@@ -5,7 +5,7 @@ import onnx
 import pytest
 import small_models
 from small_models import MLP_FEEDS, NORM_FEEDS
-from support import assert_close, build_model, check_structure, generate, normal, run
+from support import assert_close, build_model, generate, normal, run
 
 import onnxgrad
 from onnxgrad import errors
@@ -48,8 +48,9 @@ def test_command_writes_the_original_interface_with_trained_weights(target, tmp_
     assert main(list(map(str, arguments))) == 0
     assert str(out) in capsys.readouterr().out
 
-    check_structure(out)
+    onnx.checker.check_model(out, full_check=True)
     exported = onnx.load(out)
+    assert exported.graph.node == original.graph.node
     assert exported.graph.input == original.graph.input
     assert exported.graph.output == original.graph.output
     assert exported.metadata_props == original.metadata_props
@@ -83,7 +84,7 @@ def test_external_data_and_prefix(target, tmp_path):
         model, tmp_path, *OPTIONS, "--frozen", "W1", "--prefix", "p_", target=target
     )
     out = tmp_path / "out.onnx"
-    with pytest.raises(errors.FileAccessError, match="--prefix"):
+    with pytest.raises(errors.FileAccessError, match="their prefix"):
         onnxgrad.export_model(artifacts.folder, out)
     report = onnxgrad.export_model(artifacts.folder, out, prefix="p_", external_data=True)
     assert [file.name for file in report.files] == ["out.onnx.data", "out.onnx"]
@@ -95,7 +96,7 @@ def test_without_a_manifest_the_outputs_must_be_named(target, tmp_path):
     model = build_model(GRAPH, WEIGHTS)
     folder = generate(model, tmp_path, *OPTIONS, target=target).folder
     (folder / "manifest.json").unlink()
-    with pytest.raises(errors.OptionError, match="--output-name"):
+    with pytest.raises(errors.OptionError, match="output_names"):
         onnxgrad.export_model(folder, tmp_path / "out.onnx")
     onnxgrad.export_model(folder, tmp_path / "out.onnx", output_names=["y"])
     assert_close(run(tmp_path / "out.onnx", FEEDS)["y"], run(model, FEEDS)["y"])

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from public_models import MODELS
-from support import assert_close, generate, graphs_in, run
+from support import assert_close, generate, graphs_in, nodes_in, run
 
 import onnxgrad
 from onnxgrad.api import CheckpointState, Module, Optimizer
@@ -75,6 +75,14 @@ def _as_array(output):
     return np.array([list(row.values()) for row in output]) if isinstance(output, list) else output
 
 
+def _outline(model):
+    """The nodes and their links, the declared types, the opsets and the metadata."""
+    nodes = [(n.op_type, n.name, list(n.input), list(n.output)) for n in nodes_in(model)]
+    graph = model.graph
+    declared = [list(infos) for infos in (graph.input, graph.output, graph.value_info)]
+    return nodes, declared, list(model.opset_import), list(model.metadata_props)
+
+
 def _passes_checker(path):
     try:
         onnx.checker.check_model(path)
@@ -105,6 +113,7 @@ def test_untrained_export_equals_the_original(trial, tmp_path):
     exported = trial.export(tmp_path)
     if _passes_checker(trial.path):
         onnx.checker.check_model(exported)
+    assert _outline(onnx.load(exported)) == _outline(trial.original)
     outputs = trial.run(exported)
     assert list(outputs) == list(trial.outputs)
     for name, expected in trial.outputs.items():

@@ -35,6 +35,13 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
+def as_from_memory(folder):
+    """The files, without the model's path in the manifest."""
+    return contents(folder) | {
+        "manifest.json": (folder / "manifest.json").read_bytes().replace(b"../model.onnx", b"")
+    }
+
+
 def run_python(*arguments):
     return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
 
@@ -125,8 +132,10 @@ def test_same_bytes_as_the_cli(target, flags, keywords, tmp_path):
     for index, source in enumerate([model, tmp_path / "model.onnx", "model.onnx"]):
         folder = tmp_path / str(index)
         report = generate_artifacts(source, artifact_directory=folder, target=target, **keywords)
-        assert contents(folder) == contents(expected.folder)
-        assert str(report) == expected.report
+        assert contents(folder) == (contents if index else as_from_memory)(expected.folder)
+        # The last line gives the manifest's size.
+        lines = None if index else -1
+        assert str(report).splitlines()[:lines] == expected.report.splitlines()[:lines]
     assert model == mlp()
 
 
@@ -135,7 +144,7 @@ def test_loss_from_a_file(tmp_path):
     onnx.save(build_model(text), "loss.onnx")
     expected = generate(mlp(), tmp_path, "--loss", "loss.onnx", "--optimizer", "none")
     generate_artifacts(mlp(), loss="loss.onnx", artifact_directory="out", target="standard")
-    assert contents(tmp_path / "out") == contents(expected.folder)
+    assert contents(tmp_path / "out") == as_from_memory(expected.folder)
 
 
 def test_report_of_a_dry_run(tmp_path):

@@ -1,0 +1,84 @@
+// A model's own proto, with what import has learnt about its values, for changes in place.
+
+#ifndef ONNXGRAD_ARTIFACTS_EXPORT_EDITOR_H_
+#define ONNXGRAD_ARTIFACTS_EXPORT_EDITOR_H_
+
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "artifacts/export/job.h"
+#include "onnx_io/import.h"
+#include "onnx_io/save_edited.h"
+
+namespace onnxgrad {
+
+class Editor {
+ public:
+  explicit Editor(ModelFile::Ptr file) : file_(std::move(file)) {}
+
+  // Must come first. The imported model does not follow the changes.
+  absl::Status Import();
+  const ImportedModel& imported() const { return imported_; }
+  ModelFile& file() { return *file_; }
+  const TensorContents& replaced() const { return replaced_; }
+
+  // A weight is an initializer, a Constant node or the attribute of a linear model, in any graph.
+  // Sibling graphs may each have one under the same name; they count as one if they are equal.
+  bool HasWeight(const std::string& name) const { return weights_.contains(name); }
+  absl::StatusOr<TensorPtr> Weight(const std::string& name) const;
+  absl::Status SetWeight(const std::string& name, const TensorPtr& tensor);
+
+  // Into the main graph. Returns its name, which is `wanted` if that is free.
+  std::string AddWeight(const std::string& wanted, const TensorPtr& tensor);
+
+  // Lists an initializer of the main graph as an input, so that a run may give it another value.
+  absl::Status MakeOverridable(const std::string& name, const Type& type);
+
+  // The node of the file that `node` stands for. None if it lies in a function or an expansion.
+  struct Site {
+    onnx::GraphProto* graph;
+    onnx::NodeProto* node;
+  };
+  std::optional<Site> SiteOf(const Node& node) const;
+
+  // What the nodes of `graph` call the value; "" if they cannot see it.
+  std::string NameOf(Value value, const onnx::GraphProto& graph) const;
+
+  // Adds a node before the site's, named as its output is.
+  onnx::NodeProto& AddNode(const Site& next, const std::string& op_type,
+                           const std::vector<std::string>& inputs, const std::string& wanted);
+
+ private:
+  struct GraphIndex {
+    onnx::GraphProto* graph = nullptr;
+    const onnx::GraphProto* outer = nullptr;
+    std::map<std::string, onnx::TensorProto*> initializers;
+    std::map<std::string, onnx::NodeProto*> producers;
+  };
+  struct StoredWeight {
+    TensorPtr tensor;
+    onnx::TensorProto* proto = nullptr;  // Or else:
+    onnx::AttributeProto* list = nullptr;
+  };
+
+  void IndexGraph(onnx::GraphProto& graph, const onnx::GraphProto* outer);
+  void IndexValue(const GraphIndex& graph, const std::string& name, Value value);
+  std::string UnusedName(const std::string& wanted);
+  void ListAsInput(const std::string& name, const Type& type);
+
+  ModelFile::Ptr file_;
+  Arena arena_;
+  ImportedModel imported_;
+  std::map<const onnx::GraphProto*, GraphIndex> graphs_;
+  std::set<std::string> taken_names_;
+  std::multimap<const ValueDef*, std::pair<const GraphIndex*, std::string>> names_;
+  std::map<std::string, std::vector<StoredWeight>> weights_;
+  Values attribute_weights_;  // Import reports them just before the outputs of their node.
+  TensorContents replaced_;
+};
+
+}  // namespace onnxgrad
+
+#endif  // ONNXGRAD_ARTIFACTS_EXPORT_EDITOR_H_

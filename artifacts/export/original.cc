@@ -1,0 +1,89 @@
+#include "artifacts/export/original.h"
+
+#include <algorithm>
+
+#include "absl/strings/strip.h"
+#include "checkpoint/origin.h"
+#include "onnx_io/proto_walk.h"
+
+namespace onnxgrad {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Of the graph, the functions, the opsets and the tensors, in whichever way those are stored.
+absl::StatusOr<std::string> ModelFingerprint(ModelFile& file) {
+  onnx::ModelProto skeleton;
+  *skeleton.mutable_graph() = file.proto().graph();
+  *skeleton.mutable_functions() = file.proto().functions();
+  *skeleton.mutable_opset_import() = file.proto().opset_import();
+  std::vector<StoredTensor> parts;
+  for (onnx::TensorProto* proto : AllTensors(skeleton)) {
+    ASSIGN_OR_RETURN(const TensorPtr tensor, file.Locate(*proto, proto->name()));
+    parts.push_back({Text(parts.size(), " ", proto->name()), tensor});
+    proto->Clear();
+    if (tensor->serialized_elements) proto->set_raw_data(*tensor->serialized_elements);
+  }
+  const Bytes structure(skeleton.SerializeAsString());
+  for (uint64_t at = 0; at < structure.size(); at += kLargestUnsampled) {
+    const Tensor part{.data = structure.Sub(at, kLargestUnsampled)};
+    parts.push_back({Text(parts.size()), std::make_shared<const Tensor>(part)});
+  }
+  return Fingerprint(parts);
+}
+
+// A link keeps its own name, since the model's data files lie beside that.
+std::string PathFrom(const fs::path& folder, const fs::path& model) {
+  std::error_code error;
+  const fs::path from = fs::weakly_canonical(fs::current_path() / folder, error);
+  const fs::path to =
+      fs::weakly_canonical(fs::absolute(model).parent_path(), error) / model.filename();
+  // Folders that share only the root do not move together.
+  const auto shared = std::distance(to.begin(), std::ranges::mismatch(to, from).in1);
+  return (shared > 1 ? to.lexically_relative(from) : to).generic_string();
+}
+
+absl::StatusOr<ModelFile::Ptr> OpenAndCheck(const fs::path& path, ExportJob& job) {
+  job.set.files.push_back(path);
+  ASSIGN_OR_RETURN(ModelFile::Ptr file, ModelFile::Open(path));
+  ASSIGN_OR_RETURN(const std::string fingerprint, ModelFingerprint(*file));
+  std::ranges::copy(file->data_paths(), std::back_inserter(job.set.files));
+  if (fingerprint == job.set.manifest->original->fingerprint) return file;
+  return Refusal(Quote(path), " is not the model that the artifacts were made from: its graph or ",
+                 "its weights differ. Name that model with --model.");
+}
+
+}  // namespace
+
+absl::StatusOr<Manifest::Original> DescribeOriginal(ModelFile& model, const fs::path& path,
+                                                    const fs::path& folder) {
+  ASSIGN_OR_RETURN(std::string fingerprint, ModelFingerprint(model));
+  return Manifest::Original{path.empty() ? "" : PathFrom(folder, path), std::move(fingerprint)};
+}
+
+absl::StatusOr<ModelFile::Ptr> OpenOriginal(ExportJob& job) {
+  if (!job.set.manifest || !job.set.manifest->original) {
+    return Refusal(
+        "no manifest tells which model these artifacts were made from, as --model and --format "
+        "onnx-adapter need. Generate them again with the same options, and give that folder and "
+        "the trained --checkpoint.");
+  }
+  if (!job.options.model.empty()) return OpenAndCheck(job.options.model, job);
+  const std::string& recorded = job.set.manifest->original->path;
+  if (recorded.empty()) {
+    return Obstacle(
+        "the artifacts were made from a model in memory. Save that, and name it with --model");
+  }
+  const fs::path path = job.set.eval_model.parent_path() / recorded;
+  const size_t known_files = job.set.files.size();
+  absl::StatusOr<ModelFile::Ptr> file = OpenAndCheck(path, job);
+  if (file.ok()) return file;
+  // What has taken the original's place, such as an earlier export, may be replaced.
+  if (absl::IsFailedPrecondition(file.status())) job.set.files.resize(known_files);
+  std::error_code absent;
+  if (!fs::exists(path, absent))
+    return Obstacle("the original model ", Quote(path), " is gone. Name it with --model");
+  return Obstacle(absl::StripSuffix(file.status().message(), "."));
+}
+
+}  // namespace onnxgrad

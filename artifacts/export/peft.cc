@@ -1,0 +1,93 @@
+#include "artifacts/export/peft.h"
+
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "artifacts/export/trained_weights.h"
+#include "checkpoint/checkpoint.h"
+#include "parameters/adapters/matrix.h"
+
+namespace onnxgrad {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+// A module has several adapters where the file keeps apart what PyTorch packs. They share their A.
+using Modules = std::map<std::string, std::vector<TrainedAdapter>>;
+
+absl::StatusOr<Modules> ByModule(const std::vector<TrainedAdapter>& adapters) {
+  Modules modules;
+  std::vector<std::string> nameless;
+  for (const TrainedAdapter& adapter : adapters) {
+    std::vector<TrainedAdapter>& parts = modules[adapter.info.module];
+    parts.push_back(adapter);
+    if (adapter.info.module.empty() || parts.front().info.a != adapter.info.a)
+      nameless.push_back(adapter.info.weight);
+  }
+  if (nameless.empty()) return modules;
+  return Refusal("--format peft: the model does not tell which one PyTorch module each of ",
+                 QuoteAll(nameless, 3), " belongs to. Adapt a packed weight by its parts, such as ",
+                 "'*q_proj*', or give --format onnx-adapter.");
+}
+
+absl::Status AddTensors(const std::string& module, const std::vector<TrainedAdapter>& parts,
+                        std::vector<StoredTensor>& tensors) {
+  const TrainedAdapter& first = parts.front();
+  TensorPtr a = first.a;
+  TensorPtr b = first.b;
+  if (first.info.kind != "convolution") {
+    ASSIGN_OR_RETURN(const Matrix down, ReadMatrix(*a));
+    Matrix up(0, down.cols());
+    for (const TrainedAdapter& part : parts) {
+      ASSIGN_OR_RETURN(const Matrix columns, ReadMatrix(*part.b));
+      up.conservativeResize(up.rows() + columns.cols(), Eigen::NoChange);
+      up.bottomRows(columns.cols()) = columns.transpose();
+    }
+    a = MatrixTensor(down.transpose(), a->dtype);
+    b = MatrixTensor(up, b->dtype);
+  }
+  const bool is_embedding = first.info.kind == "embedding";
+  for (const auto& [side, tensor] : {std::pair("A", a), std::pair("B", b)}) {
+    tensors.push_back({Text("base_model.model.", module, ".lora_", is_embedding ? "embedding_" : "",
+                            side, is_embedding ? "" : ".weight"),
+                       tensor});
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<OutputFile>> PeftFiles(const ExportJob& job) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> changed, ChangedWeights(job));
+  if (!changed.empty()) {
+    return Refusal("--format peft holds only adapters, but ", QuoteAll(changed, 3),
+                   " changed too. Give --format onnx-adapter, or export the whole model.");
+  }
+  ASSIGN_OR_RETURN(const std::vector<TrainedAdapter> adapters, TrainedAdapters(job));
+  ASSIGN_OR_RETURN(const Modules modules, ByModule(adapters));
+  const Settings& loss = job.set.manifest->loss;
+  const bool is_causal = loss.contains("type") && loss.at("type") == Setting("causal-lm");
+  const double alpha = LoraSetting(job, "alpha");
+  Json config = {
+      {"peft_type", "LORA"},
+      {"task_type", is_causal ? Json("CAUSAL_LM") : Json()},
+      {"inference_mode", true},
+      {"r", std::llround(LoraSetting(job, "rank"))},
+      {"lora_alpha", alpha == std::floor(alpha) ? Json(std::llround(alpha)) : Json(alpha)},
+      {"lora_dropout", 0.0},
+      {"bias", "none"},
+      {"fan_in_fan_out", false},
+      {"target_modules", Json::array()}};
+  Checkpoint checkpoint;
+  for (const auto& [module, parts] : modules) {
+    config["target_modules"].push_back(module);
+    if (parts.front().info.fan_in_fan_out) config["fan_in_fan_out"] = true;
+    RETURN_IF_ERROR(AddTensors(module, parts, checkpoint.tensors));
+  }
+  std::vector<OutputFile> files = {{"adapter_model.safetensors"}, {"adapter_config.json"}};
+  ASSIGN_OR_RETURN(files[0].content, WriteSafetensors(checkpoint));
+  files[1].content.Append(config.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
+  return files;
+}
+
+}  // namespace onnxgrad
