@@ -11,6 +11,7 @@ import onnxgrad
 from onnxgrad import _export_command, _inspect_command, _shapes_command, _wording
 from onnxgrad.checking import _commands
 from onnxgrad.errors import Error, OptionError
+from onnxgrad.finetuning import command as _finetune_command
 
 
 def _run(parsed: argparse.Namespace) -> None:
@@ -27,6 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"onnxgrad {onnxgrad.__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    _finetune_command.declare(commands.add_parser("finetune", help="tune a language model"))
     _inspect_command.declare(commands.add_parser("inspect", help="tell what a model can train"))
     _shapes_command.declare(commands.add_parser("shapes", help="infer every value's shape"))
     _export_command.declare(commands.add_parser("export", help="write the trained model"))
@@ -37,9 +39,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Ends quietly under `| head`.
     try:
         contextvars.copy_context().run(_run, parsed)
-    except Error as error:
+    except (Error, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, OptionError) else 1
+    except KeyboardInterrupt:
+        print("error: interrupted", file=sys.stderr)
+        return 1
     return 0
 
 
