@@ -27,6 +27,8 @@ _SWITCHES = (
     "session.force_spinning_stop",
     # Integer kernels round differently, and would replace other nodes in training than in eval.
     "session.disable_quant_qdq",
+    # With that switch alone, quantized weights are unpacked on loading, and stay so.
+    "session.disable_qdq_constant_folding",
 )
 _ORT_VALUES = (OrtValue, onnxruntime.capi.onnxruntime_pybind11_state.OrtValue)
 
