@@ -4,6 +4,7 @@ import numpy as np
 import peft
 import torch
 from support import assert_close, normal
+from transformers.pytorch_utils import Conv1D
 
 RANK, ALPHA = 4, 6
 LORA_OPTIONS = ["--lora-rank", RANK, "--lora-alpha", ALPHA]
@@ -37,7 +38,9 @@ def check_against_peft(artifacts, model, targets, feeds, loss_of, tolerance=1e-4
     model = with_peft(model, targets, adapters)
     parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
     assert {a["module"] for a in adapters if a["fan_in_fan_out"]} == {
-        name for name, layer in model.named_modules() if getattr(layer, "fan_in_fan_out", False)
+        name
+        for name, layer in model.named_modules()
+        if isinstance(getattr(layer, "base_layer", None), Conv1D)
     }
     initial = in_peft_layout(adapters, artifacts.checkpoint)
     assert sorted(initial) == sorted(parameters)

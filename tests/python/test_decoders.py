@@ -19,8 +19,10 @@ from support import (
     run,
 )
 
-import onnxgrad
+from onnxgrad.__main__ import main
 from onnxgrad.api import CheckpointState, Module
+from onnxgrad.artifacts import generate_artifacts
+from onnxgrad.errors import GenerationWarning
 
 OPTIONS = ["--no-cache", "--loss", "causal-lm", *LORA_OPTIONS]
 IDS = np.random.default_rng(0).integers(VOCABULARY, size=(3, 7))
@@ -128,7 +130,7 @@ def test_four_bits(exported, tmp_path):
 
 @pytest.mark.parametrize("target", ["ort", "standard"])
 def test_full_training_from_python(exported, target, tmp_path):
-    onnxgrad.generate_artifacts(
+    generate_artifacts(
         exported("genai", "llama"),
         loss="causal-lm",
         no_cache=True,
@@ -141,11 +143,18 @@ def test_full_training_from_python(exported, target, tmp_path):
     assert_close(module(*BATCH.values()), language_loss(make_model("llama")).item())
 
 
+@pytest.mark.parametrize(("tool", "architecture"), [("genai", "llama"), ("optimum", "gpt2")])
+def test_verify_gives_the_original_an_empty_cache(exported, tool, architecture, tmp_path):
+    path = exported(tool, architecture)
+    artifacts = generate(path, tmp_path, *OPTIONS, "--lora", "*.0.mlp.*")
+    assert main(["verify", str(artifacts.folder), "--model", str(path)]) == 0
+
+
 def test_the_cache_stays_without_the_option(exported, tmp_path):
     path = exported("genai", "llama")
     assert "--no-cache" in refusal(path, tmp_path, "--loss", "causal-lm")
-    with pytest.warns(onnxgrad.GenerationWarning, match="no.cache"):
-        report = onnxgrad.generate_artifacts(
+    with pytest.warns(GenerationWarning, match="no.cache"):
+        report = generate_artifacts(
             path, loss="causal-lm", loss_input_names=["logits"], dry_run=True
         )
     original = [value.name for value in onnx.load(path).graph.input]

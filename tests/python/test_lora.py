@@ -219,7 +219,7 @@ def test_dynamically_quantized_weights(tmp_path):
 @pytest.mark.parametrize(
     ("pattern", "message"),
     [
-        ("fc1", "try '*fc1*'"),
+        ("fc", "try '*fc*'"),
         ("fc1.wieght", "Did you mean 'fc1.weight'"),
         ("*.bias", "matches no weight matrix of a MatMul or Gemm, only 'fc1.bias'"),
         ("probe.*", "--lora: the loss depends on no parameter that 'probe.*' matches"),

@@ -18,7 +18,7 @@ class Layers(nn.Module):
         self.head = nn.Linear(16, 3)
 
     def forward(self, ids):
-        x = self.line(self.table(ids).mT).tanh().reshape(2, 5, 2, 7)
+        x = self.line(self.table(ids).transpose(1, 2)).tanh().reshape(2, 5, 2, 7)
         return self.head(self.inner(self.depthwise(self.plane(x)).mean((2, 3))).tanh())
 
 

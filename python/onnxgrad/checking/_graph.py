@@ -258,6 +258,7 @@ class Graph:
         }
         if save_to is None:
             entries["session.disable_quant_qdq"] = "1"  # Its integer kernels round differently.
+            entries["session.disable_qdq_constant_folding"] = "1"  # Weights stay packed.
         else:
             options.optimized_model_filepath = str(save_to)
             entries["session.optimized_model_external_initializers_file_name"] = "model.data"

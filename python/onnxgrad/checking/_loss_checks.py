@@ -2,6 +2,7 @@
 
 import math
 
+from onnxgrad.checking._first_step import first_step_feeds
 from onnxgrad.checking._graph import FLOAT_TYPES, SAMPLERS, Array, Arrays, Graph, reads, with_nested
 from onnxgrad.checking._pairing import difference
 from onnxgrad.checking._results import Check, Verdict
@@ -31,14 +32,15 @@ def check_against_forward(
     training, loss = subject.graph.without_dropout(), subject.loss["output"]
     label = "the forward model"
     predictions = _predictions(training, forward, loss)
-    if not predictions or not forward.inputs.keys() <= feeds.keys():
+    forward_feeds = feeds | first_step_feeds(forward, feeds)
+    if not predictions or not forward.inputs.keys() <= forward_feeds.keys():
         raise ModelError(
             f"the artifacts were not made from {forward.label}: they lack its inputs, or their "
             "loss reads none of its tensors. Give `model` the file that they were generated from."
         )
     if _is_random(training):
         return [Check(label, Verdict.UNDECIDED, 0.0, "the model draws random numbers")]
-    expected = forward.without_dropout().runner(predictions)(feeds)
+    expected = forward.without_dropout().runner(predictions)(forward_feeds)
     actual = training.runner([loss, *expected], optimize=True)(feeds)
     if all(actual[name].shape == array.shape for name, array in expected.items()):
         spliced = training.copy()
@@ -47,7 +49,9 @@ def check_against_forward(
         expected |= spliced.runner([loss])(feeds)
     return [
         _judge(label, training, feeds, actual, expected, loss, tolerance),
-        *check_against_probabilities(subject, forward, feeds, actual[loss].item(), tolerance),
+        *check_against_probabilities(
+            subject, forward, forward_feeds, actual[loss].item(), tolerance
+        ),
     ]
 
 
