@@ -58,6 +58,10 @@ onnxgrad_list_files(loss/kinds loss/kind.h LossKind)
 onnxgrad_list_files(optim/kinds optim/kind.h OptimizerKind)
 onnxgrad_list_files(parameters/exporters parameters/exporter.h Exporter)
 
+# Without optimisation, Eigen takes minutes to merge the adapters of a small language model.
+set_source_files_properties(parameters/adapters/matrix.cc PROPERTIES
+  COMPILE_OPTIONS $<$<CONFIG:Debug>:-O2> SKIP_PRECOMPILE_HEADERS ON)
+
 target_compile_definitions(onnxgrad_base PRIVATE ONNXGRAD_VERSION="${PROJECT_VERSION}")
 include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(copy_file_range unistd.h ONNXGRAD_HAS_COPY_FILE_RANGE)

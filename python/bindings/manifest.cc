@@ -59,6 +59,9 @@ void BindManifest(py::module_& module) {
   py::class_<Manifest::ModelInfo, Signature>(manifest, "ModelInfo")
       .def_readonly("file", &Manifest::ModelInfo::file)
       .def_readonly("ir_version", &Manifest::ModelInfo::ir_version);
+  py::class_<Manifest::Original>(manifest, "Original")
+      .def_readonly("path", &Manifest::Original::path)
+      .def_readonly("fingerprint", &Manifest::Original::fingerprint);
   manifest
       .def_property_readonly("target", [](const Manifest& self) { return SpellingOf(self.target); })
       .def_readonly("generator", &Manifest::generator)
@@ -75,6 +78,7 @@ void BindManifest(py::module_& module) {
       .def_readonly("constants", &Manifest::constants)
       .def_readonly("models", &Manifest::models)
       .def_readonly("forward_outputs", &Manifest::forward_outputs)
+      .def_readonly("original", &Manifest::original)
       .def_readonly("files", &Manifest::files)
       .def_readonly("referenced_files", &Manifest::referenced_files);
 

@@ -402,6 +402,10 @@ class Manifest:
         file: str
         ir_version: int
 
+    class Original:
+        path: str
+        fingerprint: str
+
     generator: str
     target: str
     opset: int
@@ -417,6 +421,7 @@ class Manifest:
     constants: list[Report.Entry]
     models: dict[str, ModelInfo]
     forward_outputs: list[PortInfo]
+    original: Original | None
     files: list[Report.File]
     referenced_files: list[Report.File]
 

@@ -7,6 +7,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from onnxruntime import quantization
 from support import assert_close, build_model, generate, nodes_in, normal, run
 from test_export_original import OLD, X, function, old_opset, save
 from test_lora import FORMS, OPTIONS, trained_adapter, two_layers
@@ -83,6 +84,29 @@ def test_computes_what_was_trained(model, feeds, options, tmp_path):
     assert not check_onnx_formats(artifacts, tensors, feeds, expected, model)
 
 
+def test_dynamically_quantized_layers_and_tables(tmp_path):
+    model = build_model(
+        "g (int64[n] x) => (float[n, 3] y) { e = Gather(E, x) h = Tanh(e) y = MatMul(h, W) }",
+        {"E": normal(7, 4), "W": normal(4, 3)},
+    )
+    onnx.save(model, tmp_path / "float.onnx")
+    quantization.quantize_dynamic(tmp_path / "float.onnx", tmp_path / "q.onnx", reduce_range=True)
+    model, names = onnx.load(tmp_path / "q.onnx"), ["E_quantized", "W_quantized"]
+    artifacts = generate(model, tmp_path, *OPTIONS, "--lora", *names, "--additional-output", "y")
+    tensors, feeds = randomized(artifacts), {"x": np.array([1, 6, 1])}
+    expected = as_trained(artifacts, tensors, feeds, model)
+    assert check_onnx_formats(artifacts, tensors, feeds, expected, model).total() == 6
+
+
+def test_half_precision_needs_no_casts(tmp_path):
+    model, out = two_layers("float16", np.float16), tmp_path / "out.onnx"
+    artifacts = generate(model, tmp_path, *OPTIONS, "--lora", "fc*", "--additional-output", "y")
+    tensors, feeds = randomized(artifacts), {"x": normal(2, 64, dtype=np.float16)}
+    onnxgrad.export_model(artifacts.folder, out, save(tensors, tmp_path), keep_adapters=True)
+    assert "Cast" not in operators(onnx.load(out))
+    assert_close(run(out, feeds)["y"], as_trained(artifacts, tensors, feeds, model), 0.01)
+
+
 def test_a_head_is_not_merged_into_its_embedding(tmp_path):
     model = build_model(
         """g (int64[n] x) => (float[n, 7] y) {
@@ -120,7 +144,7 @@ class Tagger(torch.nn.Module):
         self.head = torch.nn.Linear(4, 3)
 
     def forward(self, x):
-        return self.head(self.blocks(self.conv(self.embed(x).mT).mT))
+        return self.head(self.blocks(self.conv(self.embed(x).transpose(1, 2)).transpose(1, 2)))
 
 
 def test_peft_and_the_other_formats_agree_on_every_kind(tmp_path, capsys):
