@@ -37,9 +37,8 @@ def contents(folder):
 
 def as_from_memory(folder):
     """The files, without the model's path in the manifest."""
-    return contents(folder) | {
-        "manifest.json": (folder / "manifest.json").read_bytes().replace(b"../model.onnx", b"")
-    }
+    [manifest] = folder.glob("*manifest.json")
+    return contents(folder) | {manifest.name: manifest.read_bytes().replace(b"../model.onnx", b"")}
 
 
 def run_python(*arguments):
