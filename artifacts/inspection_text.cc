@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "artifacts/report.h"
 #include "base/text.h"
@@ -47,9 +48,12 @@ std::string AdaptableLayers(const Inspection::Entries& layers) {
   return Shortened(text, 10);
 }
 
+// A dash needs no quotes, and they would only clutter the options.
 std::string CommandLine(const std::vector<std::string>& words) {
-  return absl::StrJoin(
-      words, " ", [](std::string* line, const std::string& word) { *line += AsArgument(word); });
+  return absl::StrJoin(words, " ", [](std::string* line, const std::string& word) {
+    const std::string dashless = absl::StrReplaceAll(word, {{"-", "_"}});
+    *line += AsArgument(dashless) == dashless ? word : AsArgument(word);
+  });
 }
 
 }  // namespace

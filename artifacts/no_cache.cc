@@ -49,6 +49,7 @@ class CacheRemoval {
 
   absl::StatusOr<Replacements> ReplaceInputs(Ports& inputs) {
     const Port* found = FindTokens(inputs);
+    if (found == nullptr && std::ranges::none_of(inputs, IsCacheInput)) return Replacements();
     if (found == nullptr) {
       return Refusal(
           "--no-cache is for decoders, but the model has no input 'input_ids' or "

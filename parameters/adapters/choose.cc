@@ -114,10 +114,10 @@ class Matcher {
     const std::string advice = std::ranges::any_of(names, is_inside)
                                    ? Text(" A pattern covers a whole name: try ", Quote(glob), ".")
                                    : record_.ExplainAbsence(pattern) + DidYouMean(pattern, names);
-    return UnknownName(
-        "--lora: ", Quote(pattern), " matches no weight matrix of a MatMul or Gemm, ",
-        "no embedding and no Conv without groups",
-        others.empty() ? "" : Text(", only ", QuoteAll(others, 3)), ".", advice, Choices());
+    return UnknownName("--lora: ", Quote(pattern), " matches no weight matrix of a MatMul or Gemm",
+                       others.empty() ? "" : Text(", only ", QuoteAll(others, 3)),
+                       ". Nor does it match an embedding or a Conv without groups.", advice,
+                       Choices());
   }
 
   const ImportedModel& model_;

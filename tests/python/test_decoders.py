@@ -178,6 +178,15 @@ def test_caches_that_cannot_go(inputs, message, tmp_path):
     assert message in refusal(model, tmp_path, "--no-cache", "--loss", "causal-lm")
 
 
+def test_a_cache_among_the_outputs_alone(tmp_path):
+    graph = """first (float[b, s, 5] x) => (y, present_key, present_value) {
+        y = MatMul(x, W) present_key = Relu(x) present_value = Tanh(x) }"""
+    model = build_model(graph, {"W": normal(5, 5)})
+    assert "--no-cache" in refusal(model, tmp_path, "--loss", "causal-lm")
+    artifacts = generate(model, tmp_path, "--loss", "causal-lm", "--no-cache")
+    assert [port["name"] for port in artifacts.manifest["forward_outputs"]] == ["y"]
+
+
 @pytest.mark.parametrize("has_zero_points", [False, True])
 @pytest.mark.parametrize(
     ("kind", "bits", "columns", "gather_axis"),
