@@ -8,11 +8,12 @@
 namespace onnxgrad {
 namespace {
 
-void SwitchDropout(onnx::NodeProto& node, const ImportedModel& imported) {
+void SwitchDropout(onnx::NodeProto& node, const ImportedModel& imported, bool is_in_function) {
   constexpr int kTrainingMode = 2;
   if (node.input_size() <= kTrainingMode) return;
   const auto mode = imported.values.find(node.input(kTrainingMode));
-  if (mode == imported.values.end() || !mode->second || mode->second.constant_scalar() != 0)
+  if (is_in_function || mode == imported.values.end() || !mode->second ||
+      mode->second.constant_scalar() != 0)
     node.mutable_input()->RemoveLast();
 }
 
@@ -38,6 +39,11 @@ void SwitchBatchNorm(onnx::NodeProto& node, NodeProtos& nodes, const std::set<st
 
 void ToInferenceMode(onnx::ModelProto& model, const ImportedModel& imported) {
   const std::set<std::string> used = NamesInUse(model);
+  // A function has names of its own.
+  std::set<const NodeProtos*> outside_functions;
+  ForEachGraph(*model.mutable_graph(), [&](const onnx::GraphProto& graph, const onnx::GraphProto*) {
+    outside_functions.insert(&graph.node());
+  });
   ForEachNodeList(model, [&](NodeProtos& nodes) {
     for (onnx::NodeProto* node : std::vector(nodes.pointer_begin(), nodes.pointer_end())) {
       if (node->domain() == kMicrosoftDomain && node->op_type() == "BatchNormInternal") {
@@ -49,7 +55,8 @@ void ToInferenceMode(onnx::ModelProto& model, const ImportedModel& imported) {
         if (mode != attributes.end()) attributes.erase(mode);
       }
       if (!CanonicalDomain(node->domain()).empty()) continue;
-      if (node->op_type() == "Dropout") SwitchDropout(*node, imported);
+      if (node->op_type() == "Dropout")
+        SwitchDropout(*node, imported, !outside_functions.contains(&nodes));
       if (node->op_type() == "BatchNormalization") SwitchBatchNorm(*node, nodes, used);
     }
   });

@@ -11,7 +11,7 @@ keeps_flags = contextvars.ContextVar("keeps_flags", default=False)
 
 _KEYWORDS = {flag: name for name, flags in _core.FLAGS.items() for flag in flags.split(",")}
 _KEYWORDS |= {"--checkpoint": "checkpoint", "--output-name": "output_names"}
-_KEYWORDS |= {"--model": "model", "--format": "format"}
+_KEYWORDS |= {"--model": "model", "--format": "format", "--external-data": "external_data"}
 _SWITCHES = ("dry_run", "step_model", "nominal_checkpoint", "recompute", "no_fuse")
 
 # A name in quotes is matched only so that it stays as it is, whatever it holds.

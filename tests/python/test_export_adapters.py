@@ -98,6 +98,14 @@ def test_dynamically_quantized_layers_and_tables(tmp_path):
     assert check_onnx_formats(artifacts, tensors, feeds, expected, model).total() == 6
 
 
+def test_one_model_serves_adapters_of_any_rank(tmp_path):
+    for rank in ("2", "5"):
+        options = ["--loss", "mse", "--lora", "fc*", "--lora-rank", rank]
+        folder = generate(two_layers(), tmp_path, *options).folder
+        onnxgrad.export_model(folder, tmp_path / rank, format="onnx-adapter")
+    assert onnx.load(tmp_path / "2" / "model.onnx") == onnx.load(tmp_path / "5" / "model.onnx")
+
+
 def test_half_precision_needs_no_casts(tmp_path):
     model, out = two_layers("float16", np.float16), tmp_path / "out.onnx"
     artifacts = generate(model, tmp_path, *OPTIONS, "--lora", "fc*", "--additional-output", "y")

@@ -127,6 +127,17 @@ def test_training_mode_ends_and_statistics_go_back(opset, mode, tmp_path):
     assert_close(run(out, X, optimize=False)["y"], expected)
 
 
+def test_dropout_ends_within_a_function(tmp_path):
+    body = """<domain: "local", opset_import: ["": 21]>
+        Drop (a, r, mode) => (b) { b = Dropout(a, r, mode) }"""
+    nodes = "p = MatMul(x, W) q = Dropout(p, ratio, mode) y = local.Drop(q, ratio, on)"
+    weights = {"W": OLD, "ratio": np.float32(0.5), "on": True, "mode": False}
+    model = build_model(f"{HEAD} {{ {nodes} }}", weights, functions=body)
+    onnxgrad.export_model(generate(model, tmp_path, "--loss", "mse").folder, tmp_path / "out.onnx")
+    assert onnx.load(tmp_path / "out.onnx").graph == model.graph
+    assert_close(run(tmp_path / "out.onnx", X, optimize=False)["y"], X["x"] @ OLD)
+
+
 def test_the_original_is_found_and_checked(tmp_path, capsys):
     generate(plain(OLD), tmp_path / "first", "--loss", "mse")
     home = (tmp_path / "first").rename(tmp_path / "second")
