@@ -223,7 +223,7 @@ class BoundModel:
         results = self._session.run([*self.output_names, *self._writes], feeds)
         for buffer, array in zip(self._writes.values(), results[len(self.output_names) :]):
             buffer.write(array)
-        return copy.deepcopy(results[: len(self.output_names)])
+        return copy.deepcopy(list(results[: len(self.output_names)]))
 
 
 def _as_array(given: Any, declared: str) -> Array:

@@ -26,7 +26,8 @@ def read_examples(path: Path, tokenizer: Tokenizer, max_length: int) -> list[Exa
         raise InvalidFileError(f"{label}, line {number}: no UTF-8. Save the file so.") from error
     except OSError as error:
         raise FileAccessError(f"cannot read {label}: {error.strerror}") from error
-    examples, faults, cut = [], [], []
+    examples, cut = [], []
+    faults: list[str] = []
     for number, line in enumerate(lines, 1):
         # Where files were joined, any line may start with a byte-order mark.
         if not (line := line.removeprefix("\ufeff").strip()) or len(faults) == _MOST_FAULTS:

@@ -104,7 +104,7 @@ class _Optimizer(ForwardBlock):
                 if port.type.is_sequence
                 else helper.make_tensor_value_info
             )
-            shape = port.type.shape and [dim.constant() for dim in port.type.shape]
+            shape = None if port.type.shape is None else [dim.constant() for dim in port.type.shape]
             self.base.graph.input.append(declare(port.name, int(port.type.dtype), shape))
         clip = self._clip_grad
         return [str(clip(p.name)) if clip and p.role == "gradient" else p.name for p in ports]
