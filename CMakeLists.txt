@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.26)
-project(onnxgrad VERSION 0.1.0 LANGUAGES CXX)
+project(onnxgrad VERSION 0.2.0 LANGUAGES CXX)
 
 option(ONNXGRAD_BUILD_PYTHON "Build the Python extension" OFF)
 option(ONNXGRAD_BUILD_TESTS "Build the C++ tests and examples" OFF)

@@ -170,6 +170,12 @@ class CacheRemoval {
   std::optional<Values> WithoutCache(const Node& node) const {
     const auto is_empty = [this](Value input) { return empty_.contains(input.def()); };
     Values inputs = node.inputs;
+    // The length of an empty cache is known, also where its other sizes are not.
+    const Node* shape = inputs.empty() ? nullptr : ProducerIf(inputs[0], "Shape");
+    const Value result = node.outputs[0];
+    if ((node.Is("Shape") ? is_empty(inputs[0]) : shape != nullptr && is_empty(shape->inputs[0])) &&
+        result.dtype() == DType::kInt64 && result.constant_ints() == Ints{0} && result.rank() < 2)
+      return Values{result.rank() == 0 ? Builder(&arena_).Index(0) : Builder(&arena_).List({0})};
     if (node.Is("Concat") && !std::ranges::all_of(inputs, is_empty)) {
       if (std::erase_if(inputs, is_empty) == 0) return std::nullopt;
       if (inputs.size() == 1) return Values{Op("Identity", {inputs[0]})};

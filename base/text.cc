@@ -96,7 +96,7 @@ std::string Quote(const std::string& name) {
 
 std::string AsArgument(const std::string& name) {
   const auto is_plain = [](char c) {
-    return absl::ascii_isalnum(c) || absl::StrContains("_./:", c);
+    return absl::ascii_isalnum(c) || absl::StrContains("_./:-", c);
   };
   if (!name.empty() && std::ranges::all_of(name, is_plain)) return name;
   return Text("'", absl::StrReplaceAll(Printable(name), {{"'", R"('\'')"}}), "'");

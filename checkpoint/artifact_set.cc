@@ -24,6 +24,10 @@ absl::StatusOr<ArtifactSet> FindArtifacts(const fs::path& path, const std::strin
     const std::string name = path.filename();
     const std::string own_prefix =
         name.ends_with(eval_file) ? name.substr(0, name.size() - eval_file.size()) : "";
+    if (fs::exists(path, absent)) {
+      absl::StatusOr<ArtifactSet> set = FindArtifacts(fs::absolute(path).parent_path(), own_prefix);
+      if (set.ok() && set->manifest && set->eval_model.filename() == name) return set;
+    }
     return ArtifactSet{.eval_model = path, .files = UsualFiles(path.parent_path(), own_prefix)};
   }
   const auto named = [&](const std::string& name) { return path / (prefix + name); };

@@ -38,7 +38,7 @@ include(CMakeFindDependencyMacro)
 find_dependency(absl)
 include("${CMAKE_CURRENT_LIST_DIR}/onnxgradTargets.cmake")
 ]])
-write_basic_package_version_file(onnxgradConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(onnxgradConfigVersion.cmake COMPATIBILITY SameMajorVersion)
 install(EXPORT onnxgradTargets NAMESPACE onnxgrad:: DESTINATION "${config_dir}")
 install(FILES "${PROJECT_BINARY_DIR}/onnxgradConfig.cmake"
               "${PROJECT_BINARY_DIR}/onnxgradConfigVersion.cmake" DESTINATION "${config_dir}")

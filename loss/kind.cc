@@ -58,6 +58,11 @@ absl::StatusOr<int64_t> LossContext::ChooseClassAxis(bool over_sequences) const 
                    over_sequences ? "a sequence axis and " : "", "a class axis, but gets ",
                    Describe(scores), ". Choose another --loss or --loss-input.");
   }
+  if (over_sequences && scores.dim(-2).Is(1)) {
+    return Refusal(Describe(scores),
+                   " has the scores of one position, so no next label is left to learn. Export the "
+                   "model with the scores of all positions; in GenAI, without prune_lm_head.");
+  }
   int64_t axis = over_sequences || rank == 1 ? rank - 1 : 1;
   const std::optional<Probabilities> found = FindProbabilities(scores);
   if (options.class_axis) {
@@ -95,7 +100,16 @@ absl::StatusOr<int64_t> LossContext::ChooseClassAxis(bool over_sequences) const 
 
 Value LossContext::RawScores(Activation own) const {
   const std::optional<Probabilities> found = FindProbabilities(prediction());
-  if (!found) return prediction();
+  if (!found) {
+    if (const Value scores = ActivatedBefore(prediction())) {
+      warnings.push_back(
+          Text(Quote(given[0].name),
+               " is made from the result of a Softmax or Sigmoid, and the loss applies its own on "
+               "top. To read the raw scores instead, give --loss-input ",
+               AsArgument(scores.def()->name), "."));
+    }
+    return prediction();
+  }
   settings["activation"] = ToString(found->activation);
   settings["reads"] = given[0].name;
   if (found->scores) settings["raw_scores"] = found->source.def()->name;

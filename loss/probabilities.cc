@@ -1,6 +1,7 @@
 #include "loss/probabilities.h"
 
 #include <algorithm>
+#include <cmath>
 #include <span>
 
 #include "base/dim.h"
@@ -15,6 +16,8 @@ using Found = std::optional<Probabilities>;
 
 // Probabilities in float32 tell nothing closer to 0 or 1 than this.
 constexpr double kLeastProbability = 1e-7;
+
+constexpr int kMostSteps = 256;  // Of a search from the output backwards.
 
 Value LogSigmoid(Value z) { return Min(z, 0) - Log(1 + Exp(-Abs(z))); }
 
@@ -41,11 +44,27 @@ Value Beside(double number, const Node* node) {
                                                        : Value();
 }
 
+// What is added against a division by zero: a tiny number, or one that is zero unless a sum is.
+bool IsGuard(Value addend) {
+  if (const Node* product = ProducerIf(addend, "Mul")) addend = product->inputs[0];
+  const Node* cast = ProducerIf(addend, "Cast");
+  return std::abs(addend.constant_scalar().value_or(1)) <= 1e-5 ||
+         (cast != nullptr && ProducerIf(cast->inputs[0], "Not") != nullptr);
+}
+
+Value WithoutGuard(Value x) {
+  const Node* sum = ProducerIf(SkipCopies(x), "Add");
+  return SkipCopies(sum == nullptr            ? x
+                    : IsGuard(sum->inputs[1]) ? sum->inputs[0]
+                    : IsGuard(sum->inputs[0]) ? sum->inputs[1]
+                                              : x);
+}
+
 // The input that the node hands on as good as unchanged, if any.
 Value HandedOn(const Node& node) {
   const NodeView n = View(node);
   if (node.Is("Mul")) return Beside(1, &node);
-  if (node.Is("Add")) return Beside(0, &node);
+  if (node.Is("Add") && !Identical(WithoutGuard(n.y()), n.y())) return WithoutGuard(n.y());
   const bool only_guards = node.Is("Clip") &&
                            (!n.x(1) || n.x(1).constant_scalar().value_or(1) <= 0.01) &&
                            (!n.x(2) || n.x(2).constant_scalar().value_or(0) >= 0.99);
@@ -80,7 +99,7 @@ std::optional<int64_t> NormalizedAxis(const Node& node, Value part) {
   if (node.Is("LpNormalization") && n.Int("p", 2) == 1) return n.Int("axis", -1);
   if (!node.Is("Div") && !node.Is("Mul")) return std::nullopt;
   bool divides = node.Is("Div");
-  const Node* sum = Producer(n.x(1));
+  const Node* sum = Producer(WithoutGuard(n.x(1)));
   for (; sum != nullptr && IsOneOf(sum->op_type, {"Identity", "Cast", "Reshape", "Unsqueeze",
                                                   "Expand", "Reciprocal"});
        sum = Producer(sum->inputs[0])) {
@@ -95,8 +114,31 @@ std::optional<int64_t> NormalizedAxis(const Node& node, Value part) {
   return sums_part && axes && axes->size() == 1 ? std::optional(axes->front()) : std::nullopt;
 }
 
-// 1 / (1 + exp(-z)), or exp(z) / (1 + exp(z)).
+Found SpelledOutLogSoftmax(const Node& node) {
+  const Node* total = node.Is("Sub") ? ProducerIf(node.inputs[1], "ReduceLogSumExp") : nullptr;
+  if (total == nullptr || !Identical(total->inputs[0], node.inputs[0])) return std::nullopt;
+  const std::optional<Ints> axes = View(*total).x(1).constant_ints();
+  if (!axes || axes->size() != 1) return std::nullopt;
+  return Activated(Activation::kLogSoftmax, node.inputs[0], axes->front());
+}
+
+// The sigmoids of -z and z sum to one.
+Found SigmoidOf(Value scores) {
+  Found found = Activated(Activation::kSigmoid, scores);
+  const Node* pair = ProducerIf(SkipCopies(scores), "Concat");
+  const Node* negation =
+      pair != nullptr && pair->inputs.size() == 2 ? ProducerIf(pair->inputs[0], "Neg") : nullptr;
+  if (negation == nullptr || !Identical(negation->inputs[0], pair->inputs[1])) return found;
+  found = Activated(Activation::kSoftmax, Logarithms(*found), View(*pair).Int("axis"));
+  found->source = scores;
+  return found;
+}
+
+// 1 / (1 + exp(-z)), exp(z) / (1 + exp(z)), or tanh(z / 2) / 2 + 1 / 2.
 Found SpelledOutSigmoid(const Node& node) {
+  const Value half = node.Is("Add") ? Beside(0.5, &node) : Value();
+  if (const Node* tanh = ProducerIf(Beside(0.5, ProducerIf(half, "Mul")), "Tanh"))
+    return Activated(Activation::kSigmoid, 2 * tanh->inputs[0]);
   if (!node.Is("Div") && !node.Is("Reciprocal")) return std::nullopt;
   const Value power = Beside(1, ProducerIf(node.inputs.back(), "Add"));
   const Node* exp = ProducerIf(power, "Exp");
@@ -121,16 +163,22 @@ class Finder {
     if (const Value input = HandedOn(*node)) return Find(input);
     if (node->Is("Softmax")) return Activated(Activation::kSoftmax, n.x(), n.Int("axis", -1));
     if (node->Is("LogSoftmax")) return Activated(Activation::kLogSoftmax, n.x(), n.Int("axis", -1));
-    if (node->Is("Sigmoid")) return Activated(Activation::kSigmoid, n.x());
+    if (node->Is("Sigmoid")) return SigmoidOf(n.x());
     if (node->Is("HardSigmoid")) return Probabilities{Activation::kSigmoid, n.x()};
     if (node->IsMicrosoft("QLinearSoftmax") || node->IsMicrosoft("QLinearSigmoid"))
       return Quantized(n);
     if (Found found = SpelledOutSigmoid(*node)) return found;
-    if (const auto axis = NormalizedAxis(*node, SkipCopies(n.x())))
-      return Normalized(SkipCopies(n.x()), *axis);
+    if (const auto axis = NormalizedAxis(*node, WithoutGuard(n.x())))
+      return Normalized(WithoutGuard(n.x()), *axis);
+    if (Found found = SpelledOutLogSoftmax(*node)) return found;
     if (node->Is("Concat")) return Joined(n);
     if (node->Is("Mean")) return Mixture(node->inputs);
     if (node->Is("Sub") && n.x().constant_scalar() == 1) return Complement(n.x(1));
+    if (IsOneOf(node->op_type, {"Add", "Sum", "Mul", "Div"})) {
+      Values parts;
+      const bool is_mean = std::abs(AddUpShares(tensor, parts) - 1) < 1e-3 && parts.size() > 1;
+      return is_mean ? Mixture(parts) : std::nullopt;
+    }
     if (node->Is("Log") || node->Is("Exp")) {
       Found found = Find(n.x());
       if (!found ||
@@ -163,6 +211,24 @@ class Finder {
         inner->scores ? Activated(Activation::kSoftmax, Logarithms(*inner), axis) : Probabilities();
     found->source = inner->source;
     return found;
+  }
+
+  // The sum of the constant factors in a weighted sum of `parts`.
+  double AddUpShares(Value sum, Values& parts) {
+    const Node* node = Producer(SkipCopies(sum));
+    if (node != nullptr && --steps_left_ > 0) {
+      if (node->Is("Add") || node->Is("Sum")) {
+        double total = 0;
+        for (const Value term : node->inputs) total += IsGuard(term) ? 0 : AddUpShares(term, parts);
+        return total;
+      }
+      for (size_t i = node->Is("Mul") ? 0 : 1; (node->Is("Mul") || node->Is("Div")) && i < 2; ++i) {
+        if (const double factor = node->inputs[i].constant_scalar().value_or(0); factor > 0)
+          return AddUpShares(node->inputs[1 - i], parts) * (node->Is("Mul") ? factor : 1 / factor);
+      }
+    }
+    parts.push_back(sum);
+    return 1;
   }
 
   Found Complement(Value part) {
@@ -226,12 +292,32 @@ class Finder {
     return found;
   }
 
-  int steps_left_ = 256;
+  int steps_left_ = kMostSteps;
 };
 
 }  // namespace
 
 std::optional<Probabilities> FindProbabilities(Value tensor) { return Finder().Find(tensor); }
+
+Value ActivatedBefore(Value tensor) {
+  Value scores;
+  Values pending = {tensor};
+  for (size_t i = 0; i < pending.size(); ++i) {
+    const Node* node = Producer(pending[i]);
+    if (!IsFloat(pending[i].dtype()) || pending[i].def()->tensor != nullptr) continue;
+    if (node == nullptr || pending.size() > kMostSteps ||
+        IsOneOf(node->op_type, {"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "Log"}) ||
+        node->op_type.ends_with("Normalization") || !node->domain.empty())
+      return {};
+    if (node->Is("Softmax") || node->Is("Sigmoid")) {
+      scores = node->inputs[0];
+    } else {
+      std::ranges::copy_if(node->inputs, std::back_inserter(pending),
+                           [](Value x) { return bool{x}; });
+    }
+  }
+  return scores;
+}
 
 Value ScoresForSoftmax(const Probabilities& found, Value tensor) {
   if (found.axis) return found.scores;

@@ -23,6 +23,10 @@ struct Probabilities {
 
 std::optional<Probabilities> FindProbabilities(Value tensor);
 
+// For a tensor that is not known to hold probabilities: the input of a Softmax or Sigmoid, if all
+// of the tensor comes from such nodes with no layer in between. Else empty.
+Value ActivatedBefore(Value tensor);
+
 // Scores whose softmax, or whose sigmoid, gives back the probabilities in `tensor`.
 Value ScoresForSoftmax(const Probabilities& found, Value tensor);
 Value ScoresForSigmoid(const Probabilities& found, Value tensor);

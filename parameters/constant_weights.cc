@@ -15,7 +15,7 @@ bool IsKernel(Value tensor, const Uses& uses) {
 
 // PyTorch's exporters and onnxblock's blocks name their Constant nodes so, and put no weights
 // there.
-bool IsNamedAsConstant(Value tensor) {
+bool IsFromPyTorchOrBlock(Value tensor) {
   return tensor.def()->name.starts_with("onnx::") ||
          absl::StrContains(tensor.def()->name, "/Constant_");
 }
@@ -33,7 +33,7 @@ void TakeWeightsFromConstants(const onnx::ModelProto& proto, ImportedModel& mode
     return;
   std::erase_if(model.constants, [&](Value tensor) {
     if (!IsFloat(tensor.dtype()) || tensor.rank() == 0 || tensor.def()->baked ||
-        IsNamedAsConstant(tensor))
+        IsFromPyTorchOrBlock(tensor))
       return false;
     model.initializers.push_back({tensor});
     return true;
@@ -46,7 +46,7 @@ void WarnOfConstantLayers(const ImportedModel& model, std::vector<std::string>& 
   std::vector<std::string> constants;
   std::string arguments;
   for (const Value tensor : model.constants) {
-    if (IsNamedAsConstant(tensor) || !IsKernel(tensor, uses)) continue;
+    if (IsFromPyTorchOrBlock(tensor) || !IsKernel(tensor, uses)) continue;
     constants.push_back(tensor.def()->name);
     arguments += " " + Quote(tensor.def()->name);
   }

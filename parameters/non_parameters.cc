@@ -123,11 +123,26 @@ Verdict JudgeOneNumber(Value weight, const std::vector<Use>& uses) {
   return {.doubt = "one number"};
 }
 
+// As in (image - mean) / deviation, before any layer.
+bool NormalizesInput(const Use& use) {
+  Value x = use.node->inputs[0];
+  if (use.slot != 1 || !(IsOneOf(use.node->op_type, {"Sub", "Div"}) ||
+                         (use.node->Is("Mul") && ProducerIf(x, "Sub") != nullptr)))
+    return false;
+  for (int steps = 0; steps < 8 && Producer(x) != nullptr; ++steps) {
+    if (!IsOneOf(Producer(x)->op_type, {"Sub", "Div", "Mul", "Cast", "Transpose", "Resize"})) break;
+    x = Producer(x)->inputs[0];
+  }
+  return Producer(x) == nullptr && x.def()->tensor == nullptr;
+}
+
 Verdict JudgeValues(Value weight, const std::vector<Use>& uses) {
   const Tensor& tensor = *weight.def()->tensor;
   const bool is_layers = std::ranges::any_of(uses, IsLayerWeight);
   if (!is_layers && IsMask(tensor, uses)) return {.reason = "mask"};
   if (ElementCount(tensor.dims) == 1) return JudgeOneNumber(weight, uses);
+  if (!LooksLearnt(weight, uses) && std::ranges::all_of(uses, NormalizesInput))
+    return {.doubt = "they normalize an input"};
   const bool is_kernel = std::ranges::all_of(
       uses, [](const Use& use) { return use.slot == 1 && use.node->op_type.starts_with("Conv"); });
   const Table table =

@@ -57,8 +57,6 @@ absl::StatusOr<Files> Adapters(ExportJob& job) {
 
 absl::Status Export(ExportJob& job, fs::path output) {
   const bool is_model = job.options.format == ExportFormat::kOnnx;
-  ASSIGN_OR_RETURN(job.eval_file, ModelFile::Open(job.set.eval_model));
-  RETURN_IF_ERROR(LoadWeights(job));
   absl::StatusOr<Files> made = is_model ? WholeModel(job, output.filename()) : Adapters(job);
   if (IsObstacle(made.status()))
     return Refusal("the adapters cannot be written in this --format: ", made.status().message(),
@@ -85,11 +83,15 @@ absl::Status Export(ExportJob& job, fs::path output) {
 
 absl::StatusOr<ExportReport> ExportModel(const fs::path& artifacts, const fs::path& output,
                                          const ExportOptions& options) {
-  ExportJob job{options};
+  ExportOptions settled = options;
+  ExportJob job{settled};
   RETURN_IF_ERROR(Guarded([&]() -> absl::Status {
     if (options.format == ExportFormat::kOnnx && !output.has_filename())
       return BadOption(Quote(output), " is a folder. Give a file's path.");
     ASSIGN_OR_RETURN(job.set, FindArtifacts(artifacts, options.prefix));
+    ASSIGN_OR_RETURN(job.eval_file, ModelFile::Open(job.set.eval_model));
+    RETURN_IF_ERROR(LoadWeights(job));
+    ASSIGN_OR_RETURN(settled.model, KeepOriginalIfReplaced(job, output));
     return Export(job, output);
   }));
   return std::move(job.report);

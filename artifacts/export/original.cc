@@ -61,6 +61,39 @@ absl::StatusOr<Manifest::Original> DescribeOriginal(ModelFile& model, const fs::
   return Manifest::Original{path.empty() ? "" : PathFrom(folder, path), std::move(fingerprint)};
 }
 
+absl::StatusOr<fs::path> KeepOriginalIfReplaced(ExportJob& job, const fs::path& output) {
+  if (!job.set.manifest || !job.set.manifest->original) return job.options.model;
+  const fs::path path = job.options.model.empty()
+                            ? job.set.eval_model.parent_path() / job.set.manifest->original->path
+                            : job.options.model;
+  std::error_code error;
+  if (!fs::equivalent(path, output, error)) return job.options.model;
+  ExportJob trial{.options = job.options, .set = job.set};
+  const absl::StatusOr<ModelFile::Ptr> original = OpenAndCheck(path, trial);
+  if (!original.ok()) return job.options.model;
+  // In a folder, since the model finds its data files by their names.
+  fs::path kept;
+  for (int count = 1; kept.empty() || fs::exists(kept, error); ++count)
+    kept = Text(path.string(), ".kept-", count);
+  std::map<fs::path, fs::path> files = {{path.filename(), path}};
+  onnx::ModelProto proto = (*original)->proto();
+  for (const onnx::TensorProto* tensor : AllTensors(proto)) {
+    for (const onnx::StringStringEntryProto& entry : tensor->external_data()) {
+      if (entry.key() == "location" && !entry.value().empty() &&
+          fs::exists(path.parent_path() / entry.value(), error))
+        files[entry.value()] = path.parent_path() / entry.value();
+    }
+  }
+  for (const auto& [name, file] : files) {
+    fs::create_directories((kept / name).parent_path(), error);
+    if (!error) fs::copy_file(file, kept / name, error);
+    if (error) return IoError("cannot keep the original in ", Quote(kept), ": ", error.message());
+  }
+  job.report.warnings.push_back(Text("the export replaces the original model, which is kept in ",
+                                     Quote(kept), ". Name it with --model from now on."));
+  return kept / path.filename();
+}
+
 absl::StatusOr<ModelFile::Ptr> OpenOriginal(ExportJob& job) {
   if (!job.set.manifest || !job.set.manifest->original) {
     return Refusal(

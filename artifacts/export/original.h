@@ -17,6 +17,11 @@ absl::StatusOr<Manifest::Original> DescribeOriginal(ModelFile& model,
 // The model that --model or the manifest names. An Obstacle if only the manifest's word fails.
 absl::StatusOr<ModelFile::Ptr> OpenOriginal(ExportJob& job);
 
+// Where `output` is the original itself, copies that aside with a warning, and returns the copy's
+// path. Else returns the option `model`.
+absl::StatusOr<std::filesystem::path> KeepOriginalIfReplaced(ExportJob& job,
+                                                             const std::filesystem::path& output);
+
 }  // namespace onnxgrad
 
 #endif  // ONNXGRAD_ARTIFACTS_EXPORT_ORIGINAL_H_

@@ -18,6 +18,10 @@ absl::StatusOr<Checkpoint> OpenWeights(ExportJob& job) {
   path = job.options.checkpoint.empty() ? job.set.checkpoint : job.options.checkpoint;
   if (path.empty()) return BadOption("name the weights with --checkpoint.");
   ASSIGN_OR_RETURN(CheckpointFile file, OpenCheckpoint(path));
+  if (job.options.checkpoint.empty() &&
+      Fingerprint(file.content.tensors) == absl::StatusOr<std::string>(file.content.untrained_mark))
+    job.report.warnings.push_back(
+        Text(Quote(path), " is untrained. Name yours with --checkpoint."));
   job.set.files.push_back(path);
   job.set.files.emplace_back(path.string() + ".data");
   return std::move(file.content);
@@ -30,7 +34,8 @@ absl::Status LoadWeights(ExportJob& job) {
   std::map<std::string, Type> unfilled;
   for (const onnx::ValueInfoProto& input : job.eval_file->proto().graph().input())
     unfilled[input.name()] = TypeFromProto(input.type());
-  if (unfilled.contains(kOrtResetFlag))
+  if (unfilled.contains(kOrtResetFlag) && unfilled[kOrtResetFlag].dtype == DType::kBool &&
+      !job.set.manifest)
     return Refusal(label, " is a training model. Give the eval model, or the folder.");
 
   ASSIGN_OR_RETURN(const Checkpoint checkpoint, OpenWeights(job));
@@ -57,8 +62,9 @@ absl::Status LoadWeights(ExportJob& job) {
     if (!input.of.empty() && unfilled.contains(input.name))
       return misfit("it lacks ", Quote(input.name));
   }
-  ASSIGN_OR_RETURN(job.report.warnings,
+  ASSIGN_OR_RETURN(const std::vector<std::string> warnings,
                    CheckOrigin(checkpoint, job.eval_file->metadata()[kOriginKey], used));
+  std::ranges::copy(warnings, std::back_inserter(job.report.warnings));
   return absl::OkStatus();
 }
 

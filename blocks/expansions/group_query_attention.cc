@@ -47,7 +47,8 @@ void CheckNode(const NodeView& n, NodeCheck& check) {
                        "qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon", "qk_output",
                        "sliding_window_cache", "k_quant_type", "v_quant_type",
                        "kv_cache_bit_width"})
-      .Unset({"sliding_window_cache"})
+      .That(n.Int("sliding_window_cache") == 0 || !n.x(kPastKey),
+            "its sliding_window_cache is not supported. To train without one, give --no-cache")
       .OneOf("k_quant_type", {"NONE"})
       .OneOf("v_quant_type", {"NONE"})
       .Positive("num_heads")

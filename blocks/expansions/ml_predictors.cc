@@ -172,6 +172,18 @@ Values SvmClassifier(const NodeView& n) {
           classes == 2 ? Concat({-scores, scores}, 1) : Transformed(n, scores, false)};
 }
 
+// scikit-learn's converter writes the one score of a binary classifier as -score and score.
+bool HasMirroredRows(const NodeView& n) {
+  const auto is_mirrored = [&n](const char* attribute) {
+    const std::vector<float> values = n.FloatList(attribute);
+    const auto middle = values.begin() + std::ssize(values) / 2;
+    return std::equal(values.begin(), middle, middle, values.end(),
+                      [](float a, float b) { return a == -b; });
+  };
+  return n.op_type() == "LinearClassifier" && is_mirrored("coefficients") &&
+         is_mirrored("intercepts");
+}
+
 }  // namespace
 
 bool IsLinearModel(const Node& node) {
@@ -207,7 +219,12 @@ Values LinearModel(const NodeView& n, const Values& weights) {
   if (AnyPoisoned(weights)) return weights;
   Operands inputs = {Samples(n, SizeOf(weights[0], 1))};
   inputs.insert(inputs.end(), weights.begin(), weights.end());
-  const Value scores = Op("Gemm", inputs, {{"transB", 1}});
+  Value scores = Op("Gemm", inputs, {{"transB", 1}});
+  if (scores.dim(1).Is(2) && HasMirroredRows(n)) {
+    // In this form the two rows get opposite gradients, so they stay each other's negatives.
+    const Value second = (Slice(scores, 1, 1, 2) - Slice(scores, 1, 0, 1)) / 2;
+    scores = Concat({-second, second}, 1);
+  }
   if (n.op_type() == "LinearClassifier") return Classified(n, scores);
   return {Transformed(n, scores, scores.dim(1).Is(1))};
 }

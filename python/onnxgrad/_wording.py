@@ -12,12 +12,13 @@ keeps_flags = contextvars.ContextVar("keeps_flags", default=False)
 _KEYWORDS = {flag: name for name, flags in _core.FLAGS.items() for flag in flags.split(",")}
 _KEYWORDS |= {"--checkpoint": "checkpoint", "--output-name": "output_names"}
 _KEYWORDS |= {"--model": "model", "--format": "format", "--external-data": "external_data"}
-_SWITCHES = ("dry_run", "step_model", "nominal_checkpoint", "recompute", "no_fuse")
+_SWITCHES = [name for name in _core.FLAGS if isinstance(getattr(_core.Options(), name), bool)]
+_SWITCHES += ["keep_adapters", "external_data"]
 
 # A name in quotes is matched only so that it stays as it is, whatever it holds.
 _QUOTED = r"'[^'\n]*'(?:\\''[^'\n]*')*"
 _PART = re.compile(
-    rf"(?<!\w){_QUOTED}|(?P<lead>\b(?:give|use|add|example:) )?(?<![\w-])(?P<flag>--[a-z-]+|-o\b)"
+    rf"(?<!\w){_QUOTED}|(?P<lead>\b(?:give|give it with|use|add|example:) )?(?<![\w-])(?P<flag>--[a-z-]+|-o\b)"
     rf"(?P<values>(?: (?:{_QUOTED}|[\w./:-]*\w))?(?: {_QUOTED})*)",
     re.IGNORECASE,
 )

@@ -30,6 +30,9 @@ CONFIGS = {
     "qwen2": transformers.Qwen2Config(**GATED),
     "qwen3": transformers.Qwen3Config(**GATED, head_dim=HEAD_SIZE),
     "phi3": transformers.Phi3Config(**GATED, original_max_position_embeddings=32),
+    "gemma2": transformers.Gemma2Config(
+        **GATED, head_dim=HEAD_SIZE, sliding_window=4, query_pre_attn_scalar=HEAD_SIZE
+    ),
     "gpt2": transformers.GPT2Config(**SIZES),
 }
 

@@ -3,10 +3,11 @@
 import stat
 
 import numpy as np
+import onnx
 import pytest
 from onnx import numpy_helper
 from small_models import MLP_FEEDS, MLP_WEIGHTS, mlp
-from support import generate
+from support import assert_close, generate, run
 
 import onnxgrad
 from onnxgrad import errors
@@ -118,3 +119,27 @@ def test_a_checkpoint_serves_the_other_target_and_other_options(target, tmp_path
     other = made(tmp_path / "b", target, "--lora", "W1", "--recompute", "--seed", 3)
     module = Module(other.path("training"), CheckpointState.load_checkpoint(checkpoint))
     assert np.isfinite(module(*MLP_FEEDS.values()))
+
+
+@pytest.mark.parametrize("has_data_file", [False, True])
+def test_an_export_over_the_original_keeps_that(target, has_data_file, tmp_path):
+    path = tmp_path / "model.onnx"
+    options = {"location": "model.onnx.data", "size_threshold": 0}
+    onnx.save(mlp(), path, save_as_external_data=has_data_file, **options)
+    before, artifacts = run(path, MLP_FEEDS)["y"], made(tmp_path, target, model=path)
+    state = CheckpointState.load_checkpoint(trained(artifacts, tmp_path / "trained"))
+    module = Module(artifacts.path("training"), state, artifacts.path("eval"))
+    with pytest.warns(errors.CheckpointWarning, match="model.onnx.kept-1"):
+        module.export_model_for_inferencing(path, ["y"])
+    assert_close(
+        np.mean((run(path, MLP_FEEDS)["y"] - MLP_FEEDS["target"]) ** 2), module(*MLP_FEEDS.values())
+    )
+    assert [node.op_type for node in onnx.load(path).graph.node] == ["Gemm", "Tanh", "MatMul"]
+    np.testing.assert_array_equal(
+        run(tmp_path / "model.onnx.kept-1/model.onnx", MLP_FEEDS)["y"], before
+    )
+
+
+def test_an_export_of_the_untrained_checkpoint_says_so(target, tmp_path):
+    with pytest.warns(errors.CheckpointWarning, match="is untrained"):
+        onnxgrad.export_model(made(tmp_path, target).folder, tmp_path / "tuned.onnx")

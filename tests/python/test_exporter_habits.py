@@ -91,3 +91,11 @@ def test_scalars_and_frequencies_train_or_are_named(dynamo, tmp_path):
     # Only the dynamo exporter marks what is a parameter.
     for name in ("gain", "frequency"):
         assert name in names or (not dynamo and f"'{name}'" in warnings)
+
+
+def test_an_inputs_mean_and_deviation_are_named(tmp_path):
+    graph = (
+        "g (float[n, 4] x) => (float[n, 4] y) { c = Sub(x, c1)  s = Div(c, c2)  y = MatMul(s, W) }"
+    )
+    weights = {"c1": normal(1, 4), "c2": normal(1, 4, seed=1), "W": normal(4, 4)}
+    assert "--frozen 'c1' 'c2'" in trainable(build_model(graph, weights), tmp_path)[1]

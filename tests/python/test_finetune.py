@@ -236,3 +236,25 @@ def test_a_long_example_is_cut_with_a_warning(source, tmp_path):
             write_lines(tmp_path / "d", [{"text": "abcdef"}]), Tokenizer(source), 4
         )
     assert example.tokens == ids_of("abcd")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "precision"), [("gemma2", "fp32"), ("llama", "fp16"), ("llama", "int4")]
+)
+def test_a_tuned_model_is_tuned_again(architecture, precision, finetune, source, tmp_path):
+    folder = with_genai(architecture, tmp_path / "repository", precision).parent
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        shutil.copy(source / name, folder)
+    assert finetune("--steps", 5, "--learning-rate", 0.003, folder=folder.parent) == 0
+    assert finetune("--steps", 1, folder=tmp_path / "out" / "model", out="again") == 0
+    first, later = (losses_in(tmp_path / out)[0]["training_loss"] for out in ("out", "again"))
+    assert float(later) < float(first) - 0.1
+    assert finetune("--steps", 5, "--learning-rate", 0.003) == 2  # Another model into that folder.
+
+
+def test_a_model_with_only_the_last_scores_is_refused(finetune, source, tmp_path, capsys):
+    folder = with_genai("llama", tmp_path / "pruned", prune_lm_head="true").parent
+    for name in ("tokenizer.json", "chat_template.jinja"):
+        shutil.copy(source / name, folder)
+    assert finetune(folder=folder) == 1
+    assert "without prune_lm_head" in capsys.readouterr().err

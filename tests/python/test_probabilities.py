@@ -11,7 +11,7 @@ from onnxgrad import artifacts, errors, onnxblock
 X, LABELS = normal(6, 3), np.array([0, 1, 2, 3, 1, 0])
 TARGET = np.float32(normal(6, 4) > 0)
 CONSTANTS = {"one": np.float32(1), "last": np.array([1]), "same": np.array([-1, 4])}
-CONSTANTS |= {"split": np.array([-1, 2, 2])}
+CONSTANTS |= {"split": np.array([-1, 2, 2]), "half": np.float32(0.5), "tiny": np.float32(1e-7)}
 
 SOFTMAX = [
     "y = Softmax(z)",
@@ -25,12 +25,15 @@ SOFTMAX = [
     """m = ReduceMax(z, last)  c = Sub(z, m)  e = Exp(c)  s = ReduceSum<keepdims=0>(e, last)
        u = Unsqueeze(s, last)  r = Reciprocal(u)  y = Mul(e, r)""",
     "y = local.Normalize(z)",
+    "p = Softmax(z)  y = Add(p, tiny)",
+    "t = ReduceLogSumExp(z, last)  l = Sub(z, t)  y = Exp(l)",
 ]
 SIGMOID = [
     "y = Sigmoid(z)",
     "p = Sigmoid(z)  q = Reshape(p, split)  r = Identity(q)  y = Reshape(r, same)",
     "n = Neg(z)  e = Exp(n)  s = Add(one, e)  y = Div(one, s)",
     "n = Neg(z)  e = Exp(n)  s = Add(e, one)  y = Reciprocal(s)",
+    "h = Mul(z, half)  t = Tanh(h)  s = Mul(half, t)  y = Add(s, half)",
     "n = Neg(z)  p = Sigmoid(n)  y = Sub(one, p)",
 ]
 FUNCTION = '<domain: "local", opset_import: ["": 21]> Normalize (a) => (b) { b = Softmax(a) }'
@@ -65,8 +68,21 @@ def test_the_activation_is_applied_once(tail, weight, tmp_path):
         assert_follows(results, lambda z: F.cross_entropy(z, torch.tensor(LABELS)), weight)
 
 
-def test_a_mean_of_probabilities_gets_their_loss_and_a_warning(tmp_path):
-    model = classifier("a = Softmax(z)  n = Neg(z)  b = Softmax(n)  y = Mean(a, b)", normal(3, 4))
+def test_another_function_of_probabilities_gets_a_warning(tmp_path):
+    model = classifier("p = Softmax(z)  y = Sqrt(p)", normal(3, 4))
+    assert "give --loss-input z" in generate(model, tmp_path, "--loss", "cross-entropy").warnings
+
+
+@pytest.mark.parametrize(
+    "mean",
+    [
+        "y = Mean(a, b)",
+        "s = Add(a, b)  y = Mul(s, half)",
+        "c = Mul(half, a)  d = Mul(b, half)  y = Sum(c, d)",
+    ],
+)
+def test_a_mean_of_probabilities_gets_their_loss_and_a_warning(mean, tmp_path):
+    model = classifier(f"a = Softmax(z)  n = Neg(z)  b = Softmax(n)  {mean}", normal(3, 4))
     made = generate(model, tmp_path, "--loss", "cross-entropy")
     assert "no raw scores" in made.warnings
 

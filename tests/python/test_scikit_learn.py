@@ -12,6 +12,7 @@ from sklearn import compose, impute, linear_model, neural_network, pipeline, pre
 from support import assert_close, check_structure, generate, normal, run
 
 import onnxgrad
+from onnxgrad.api import CheckpointState, Module, Optimizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -151,3 +152,25 @@ def test_trains_on_the_training_runtime(tmp_path):
     for job, loss in jobs:
         assert_close(job.results()["loss"], loss)
         assert job.results()["eval_loss"] < loss
+
+
+@pytest.mark.parametrize("name", ["logistic of strings", "binary logistic", "sgd", "binary mlp"])
+def test_cross_entropy_is_that_of_the_probabilities_before_and_after(name, tmp_path):
+    model, labels = converted(name), np.unique(MODELS[name][1], return_inverse=True)[1]
+
+    def log_loss(model):
+        return -np.log(scores_of(model)[1][np.arange(len(X)), labels]).mean()
+
+    artifacts = generate(model, tmp_path, "--loss", "cross-entropy")
+    state = CheckpointState.load_checkpoint(artifacts.folder / "checkpoint.safetensors")
+    module = Module(artifacts.path("training"), state, artifacts.path("eval"))
+    optimizer = Optimizer(artifacts.path("optimizer"), module)
+    optimizer.set_learning_rate(0.03)
+    assert_close(module.eval()(X, labels), log_loss(model))
+    for _ in range(20):
+        module.train()(X, labels)
+        optimizer.step()
+        module.lazy_reset_grad()
+    onnxgrad.export_model(artifacts.folder, tmp_path / "tuned.onnx", state)
+    assert_close(module.eval()(X, labels), log_loss(onnx.load(tmp_path / "tuned.onnx")))
+    assert module(X, labels) < log_loss(model)

@@ -41,7 +41,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
         "--hold-out",
         metavar="SHARE",
         type=_SHARE,
-        help="of the examples, to evaluate on (default: 0.1 of 20 or more, and at most 100)",
+        help="of the examples, to evaluate on (default: 0.1, or none of fewer than 20)",
     )
     add("--lora", metavar="PATTERN", nargs="+", default=["all-linear"], help="default: all-linear")
     add("--lora-rank", metavar="N", type=_COUNT, default=8, help="default: 8")

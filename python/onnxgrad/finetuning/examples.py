@@ -37,7 +37,7 @@ def read_examples(path: Path, tokenizer: Tokenizer, max_length: int) -> list[Exa
             examples.append(_shortened(example, max_length))
         except Error:
             raise
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             faults.append(f"{label}, line {number}: {error}.")
         else:
             cut += [number] * (len(example.tokens) > max_length)

@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import json
 import math
+import re
 import signal
 import threading
 import time
@@ -13,6 +14,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
 from tqdm import tqdm
 
 import onnxgrad
@@ -44,10 +47,24 @@ def finetune(flags: argparse.Namespace) -> None:
     print(f"model     {source.model}")
     print(f"examples  {len(examples)} to train on, {len(held_out) or 'none'} held out")
 
-    training = _Training(_state_to_start_from(source, examples, flags), flags)
-    training.run(examples, held_out, steps)
+    adapters = {
+        "lora": flags.lora,
+        "lora_rank": flags.lora_rank,
+        "lora_alpha": flags.lora_alpha or 2 * flags.lora_rank,
+        "seed": flags.seed,
+    }
+    settings = adapters | {
+        "model": source.digest(),
+        "examples": hashlib.sha256(json.dumps(examples, default=vars).encode()).hexdigest(),
+        "batch_size": flags.batch_size,
+    }
+    saved = _saved_run(out, settings)
+    untrained = _generate(source, adapters, flags)
+    state = saved or CheckpointState.load_checkpoint(untrained)
+    state.properties["settings"] = json.dumps(settings)
+    _Training(state, flags).run(examples, held_out, steps)
     _write_model(source, out)
-    print(f"wrote     {out / 'model'}, which stands in for {flags.source}")
+    print(f"wrote     {out / 'model'}, which stands in for {source.folder}")
 
 
 def _check_output(source: Source, out: Path) -> None:
@@ -60,47 +77,52 @@ def _check_output(source: Source, out: Path) -> None:
         )
 
 
-def _state_to_start_from(
-    source: Source, examples: list[Example], flags: argparse.Namespace
-) -> CheckpointState:
-    """Generates the artifacts, unless an earlier run with the same settings left a checkpoint."""
-    adapters = {
-        "lora": flags.lora,
-        "lora_rank": flags.lora_rank,
-        "lora_alpha": flags.lora_alpha or 2 * flags.lora_rank,
-        "seed": flags.seed,
-    }
-    settings = adapters | {
-        "model": source.model.stat().st_size,  # The checkpoint itself knows the weights.
-        "examples": hashlib.sha256(json.dumps(examples, default=vars).encode()).hexdigest(),
-        "batch_size": flags.batch_size,
-    }
-    out, saved = flags.output, None
-    if (out / _CHECKPOINT).exists():
-        saved = CheckpointState.load_checkpoint(out / _CHECKPOINT)
-        earlier = _property(saved, "settings")
-        changed = [key.replace("_", " ") for key in settings if settings[key] != earlier.get(key)]
-        if changed:
-            raise OptionError(
-                f"{str(out)!r} holds a run that differs in: {', '.join(changed)}. "
-                "Repeat its command to resume it, or give -o another folder."
-            )
-    report = generate_artifacts(
-        source.model,
-        artifact_directory=out / "artifacts",
-        target="standard",
-        loss="causal-lm",
-        no_cache=True,
-        optimizer="adamw",
-        adamw_mode="torch",
-        clip_grad_norm=1.0,
-        recompute=flags.recompute,
-        **adapters,
-    )
-    print(f"adapters  {len(report.trainable) // 2}, of rank {flags.lora_rank}")
-    state = saved or CheckpointState.load_checkpoint(out / "artifacts" / "checkpoint.safetensors")
-    state.properties["settings"] = json.dumps(settings)
-    return state
+def _saved_run(out: Path, settings: dict[str, Any]) -> CheckpointState | None:
+    if not (out / _CHECKPOINT).exists():
+        return None
+    saved = CheckpointState.load_checkpoint(out / _CHECKPOINT)
+    earlier = _property(saved, "settings")
+    if changed := [key.replace("_", " ") for key in settings if settings[key] != earlier.get(key)]:
+        raise OptionError(
+            f"{str(out)!r} holds a run that differs in: {', '.join(changed)}. Repeat its command "
+            "to resume it, or give -o another folder."
+        )
+    return saved
+
+
+def _generate(source: Source, adapters: dict[str, Any], flags: argparse.Namespace) -> Path:
+    """Returns the path of the untrained checkpoint."""
+    folder: Path = flags.output / "artifacts"
+    with contextlib.suppress(DecodeError):  # Generation tells what is wrong with such a file.
+        graph = onnx.load(source.model, load_external_data=False).graph
+        # A quantized model that was tuned before has its adapters as nodes. Those go on training.
+        if any(tensor.name.endswith(".lora_A") for tensor in graph.initializer):
+            adapters = {"requires_grad": ["*.lora_A", "*.lora_B"]}
+        if any(output.name == "logits" for output in graph.output):
+            adapters = adapters | {"loss_input_names": ["logits"]}
+        del graph
+    try:
+        report = generate_artifacts(
+            source.model,
+            artifact_directory=folder,
+            target="standard",
+            loss="causal-lm",
+            no_cache=True,
+            optimizer="adamw",
+            adamw_mode="torch",
+            clip_grad_norm=1.0,
+            recompute=flags.recompute,
+            **adapters,
+        )
+    except Error as error:
+        if not re.search(r"--(?!lora|no-cache)[a-z]", str(error)):
+            raise
+        raise type(error)(
+            f"{error}\nThose are options of generate-artifacts, which finetune lacks. Run that "
+            "with --no-cache --loss causal-lm, and train with onnxgrad.api."
+        ) from error
+    print(f"adapters  {len(report.trainable) // 2}")
+    return folder / "checkpoint.safetensors"
 
 
 def _property(state: CheckpointState, name: str) -> dict[str, Any]:
@@ -117,7 +139,7 @@ class _Training:
     def run(self, examples: list[Example], held_out: list[Example], steps: int) -> None:
         flags, losses, taken = self._flags, self._losses, len(self._losses.training)
         if taken:
-            print(f"resuming  after step {taken} of {steps}")
+            print(f"resuming  after step {taken}")
         evaluation = self._artifacts / "eval_model.onnx" if held_out else None
         module = Module(
             self._artifacts / "training_model.onnx", self._state, evaluation, flags.device

@@ -1,6 +1,7 @@
 """The folder of a language model, as ONNX Runtime GenAI, Optimum or Transformers.js lay it out."""
 
 import fnmatch
+import hashlib
 import json
 import shutil
 import sys
@@ -48,7 +49,17 @@ class Source:
         folder = Path(name)
         decoder = read_json(folder / "genai_config.json").get("model", {}).get("decoder", {})
         chosen = _choose(name, _files_in(folder), model_file or decoder.get("filename"))
-        return Source(folder, chosen)
+        return _narrowed(folder, chosen)
+
+    def digest(self) -> str:
+        """Of the model and its data files."""
+        digest = hashlib.sha256()
+        for name in _files_in(self.folder):
+            if name.startswith(self.model_file):
+                with (self.folder / name).open("rb") as file:
+                    while chunk := file.read(1 << 20):
+                        digest.update(chunk)
+        return digest.hexdigest()
 
     def checked_length(self, wanted: int | None) -> int:
         """The most tokens of an example, within the model's context."""
@@ -65,6 +76,13 @@ class Source:
             if not _is_weights(name) and not (destination / name).exists():
                 (destination / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(self.folder / name, destination / name)
+
+
+def _narrowed(folder: Path, model_file: str) -> Source:
+    """GenAI's repositories hold each variant in a subfolder that is complete in itself."""
+    model = folder / model_file
+    is_complete = (model.parent / "genai_config.json").exists()
+    return Source(model.parent, model.name) if is_complete else Source(folder, model_file)
 
 
 def _files_in(folder: Path) -> list[str]:
@@ -106,4 +124,4 @@ def _download(name: str, model_file: str | None) -> Source:
         ) from error
     chosen = _choose(name, files, model_file)
     needed = [file for file in files if file.startswith(chosen) or not _is_weights(file)]
-    return Source(Path(huggingface_hub.snapshot_download(name, allow_patterns=needed)), chosen)
+    return _narrowed(Path(huggingface_hub.snapshot_download(name, allow_patterns=needed)), chosen)

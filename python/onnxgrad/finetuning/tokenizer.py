@@ -14,7 +14,7 @@ import jinja2.ext
 import jinja2.sandbox
 import tokenizers
 
-from onnxgrad.errors import InvalidFileError, ModelError
+from onnxgrad.errors import Error, InvalidFileError, ModelError
 from onnxgrad.finetuning.source import read_json
 
 IGNORED = -100
@@ -74,7 +74,9 @@ class Tokenizer:
         replies = [
             self._find_reply(text, messages[: index + 1], tools, index == len(messages) - 1)
             for index, message in enumerate(messages)
-            if message["role"] == "assistant" and index >= first_learnt
+            if message["role"] == "assistant"
+            and index >= first_learnt
+            and message.get("weight") != 0
         ]
         if not replies:
             raise ValueError('it has no message with the role "assistant", so nothing to learn')
@@ -147,7 +149,9 @@ class Tokenizer:
             return self._template.render(
                 messages=messages, tools=tools, add_generation_prompt=asks_for_reply
             )
-        except (jinja2.TemplateError, TypeError, LookupError) as error:
+        except Error:
+            raise
+        except Exception as error:  # A template can raise anything.
             raise ValueError(f"the model's chat template fails on it: {error}") from error
 
 
