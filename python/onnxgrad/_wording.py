@@ -18,7 +18,8 @@ _SWITCHES += ["keep_adapters", "external_data"]
 # A name in quotes is matched only so that it stays as it is, whatever it holds.
 _QUOTED = r"'[^'\n]*'(?:\\''[^'\n]*')*"
 _PART = re.compile(
-    rf"(?<!\w){_QUOTED}|(?P<lead>\b(?:give|give it with|use|add|example:) )?(?<![\w-])(?P<flag>--[a-z-]+|-o\b)"
+    rf"(?<!\w){_QUOTED}|(?P<lead>\b(?:give|give it with|use|add|example:) )?"
+    r"(?<![\w-])(?P<flag>--[a-z-]+|-o\b)"
     rf"(?P<values>(?: (?:{_QUOTED}|[\w./:-]*\w))?(?: {_QUOTED})*)",
     re.IGNORECASE,
 )
