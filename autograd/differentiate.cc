@@ -42,7 +42,7 @@ absl::Status CheckRulesExist(const Rules& rules, Value loss, const Values& sourc
     std::string outputs;
     for (const Node* node : nodes) {
       const bool is_named = node->outputs.size() == 1 && !node->outputs[0].def()->name.empty();
-      outputs += " " + Quote(is_named ? node->outputs[0].def()->name : node->name);
+      outputs += Text(" ", Quote(is_named ? node->outputs[0].def()->name : node->name));
     }
     list +=
         Text("\n- ", name, ", at node ", QuoteAll(names, 3), ": write ", Printable(first.op_type),

@@ -48,7 +48,7 @@ void WarnOfConstantLayers(const ImportedModel& model, std::vector<std::string>& 
   for (const Value tensor : model.constants) {
     if (IsFromPyTorchOrBlock(tensor) || !IsKernel(tensor, uses)) continue;
     constants.push_back(tensor.def()->name);
-    arguments += " " + Quote(tensor.def()->name);
+    arguments += Text(" ", Quote(tensor.def()->name));
   }
   if (!constants.empty()) {
     warnings.push_back(Text("the model keeps the weights of ", Count(constants.size(), "layer"),

@@ -106,11 +106,11 @@ class Chooser {
     std::map<std::string, std::string> fixed;
     for (const Value value : chosen.trainable) {
       if (doubts_.contains(value.def()) && !named_.contains(value.def()))
-        training[doubts_.at(value.def())] += " " + Quote(value.def()->name);
+        training[doubts_.at(value.def())] += Text(" ", Quote(value.def()->name));
     }
     for (const auto& [value, reason] : chosen.constants) {
       if (doubts_.contains(value.def()) && ChoosesByDefault(options_))
-        fixed[doubts_.at(value.def())] += " " + Quote(value.def()->name);
+        fixed[doubts_.at(value.def())] += Text(" ", Quote(value.def()->name));
     }
     for (const auto& [doubt, names] : training) {
       warnings_.push_back(Text("some tensors will train that may be constants (", doubt,
