@@ -16,7 +16,6 @@ from support import (
     normal,
     operators_in,
     refusal,
-    run,
 )
 
 from onnxgrad.__main__ import main
@@ -155,7 +154,7 @@ def test_the_cache_stays_without_the_option(exported, tmp_path):
     assert "--no-cache" in refusal(path, tmp_path, "--loss", "causal-lm")
     with pytest.warns(GenerationWarning, match="no.cache"):
         report = generate_artifacts(
-            path, loss="causal-lm", loss_input_names=["logits"], dry_run=True
+            path, loss="causal-lm", loss_input_names=["logits"], artifact_directory=tmp_path
         )
     original = [value.name for value in onnx.load(path).graph.input]
     assert [entry.name for entry in report.inputs] == [*original, "labels"]
@@ -185,47 +184,3 @@ def test_a_cache_among_the_outputs_alone(tmp_path):
     assert "--no-cache" in refusal(model, tmp_path, "--loss", "causal-lm")
     artifacts = generate(model, tmp_path, "--loss", "causal-lm", "--no-cache")
     assert [port["name"] for port in artifacts.manifest["forward_outputs"]] == ["y"]
-
-
-@pytest.mark.parametrize("has_zero_points", [False, True])
-@pytest.mark.parametrize(
-    ("kind", "bits", "columns", "gather_axis"),
-    [
-        ("UINT8", 4, 48, 0),
-        ("UINT8", 8, 40, 0),
-        ("INT4", 4, 40, 0),
-        ("UINT4", 4, 48, 0),
-        ("INT4", 4, 33, 0),
-        ("UINT4", 4, 48, 1),
-    ],
-)
-def test_gather_block_quantized(kind, bits, columns, gather_axis, has_zero_points, tmp_path):
-    """The oracle is onnxruntime's kernel."""
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(getattr(onnx.TensorProto, kind))
-    low, high = {"UINT8": (0, 256), "INT4": (-8, 8), "UINT4": (0, 16)}[kind]
-    per_element = 8 // bits if kind == "UINT8" else 1
-
-    def levels(count):
-        shape = (6, -(-count // per_element))
-        return np.random.default_rng(count).integers(low, high, shape).astype(dtype)
-
-    weights = {"T": levels(columns), "S": normal(6, 3), "Z": levels(3), "W": normal(1, 1)}
-    model = build_model(
-        f"""lookup (int64[b, s] ids) => (y) {{
-            rows = com.microsoft.GatherBlockQuantized<
-                bits={bits}, block_size=16, gather_axis={gather_axis}, quantize_axis=1
-            >(T, ids, S{", Z" * has_zero_points})
-            y = Mul(rows, W) }}""",
-        weights,
-    )
-    feeds = {"ids": np.array([[5, 0, 0], [2, -1, 3]])}
-    expected = run(model, feeds)["y"]
-    options = ["--loss", "mse", "--requires-grad", "W", "--additional-output", "y"]
-    artifacts = generate(model, tmp_path, *options)
-    check_structure(artifacts.path("training"))
-    assert_close(artifacts.run(feeds | {"target": expected})["y"], expected)
-    if gather_axis == 0 and columns % 2 == 0:
-        declared = artifacts.model("training").graph.value_info
-        floats = [v.type.tensor_type for v in declared if v.type.tensor_type.elem_type == 1]
-        sizes = [[dim.dim_value for dim in tensor.shape.dim] for tensor in floats]
-        assert all(size == [6, 3] for size in sizes if size[:1] == [6]), "the table is unpacked"

@@ -169,7 +169,7 @@ def test_a_model_from_memory_can_be_named_however_it_is_saved(tmp_path):
     with pytest.warns(errors.CheckpointWarning, match="in memory"):
         onnxgrad.export_model(folder, out)
     onnx.save(plain(OLD), path, save_as_external_data=True)
-    assert not onnxgrad.export_model(folder, out, model=path).warnings
+    assert not onnxgrad.export_model(folder, out, folder / "checkpoint", model=path).warnings
     assert onnx.load(out).graph.node == plain(OLD).graph.node
 
 
@@ -177,7 +177,8 @@ def test_artifacts_without_a_record_take_no_model(tmp_path):
     artifacts = generate(plain(OLD), tmp_path, "--loss", "mse")
     manifest = {key: value for key, value in artifacts.manifest.items() if key != "original"}
     (artifacts.folder / "manifest.json").write_text(json.dumps(manifest))
-    assert not onnxgrad.export_model(artifacts.folder, tmp_path / "out.onnx").warnings
+    checkpoint = artifacts.folder / "checkpoint.safetensors"
+    assert not onnxgrad.export_model(artifacts.folder, tmp_path / "out.onnx", checkpoint).warnings
     with pytest.raises(errors.ModelError, match="Generate them again"):
         onnxgrad.export_model(artifacts.folder, tmp_path / "b.onnx", model=tmp_path / "model.onnx")
 

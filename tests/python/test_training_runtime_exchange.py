@@ -41,7 +41,9 @@ def run_on_training_runtime(root):
     for optimizer, form in SAVES:
         folder = root / optimizer / "artifacts"
         state = train(api, folder, f"ours_{form}")
-        state.properties["seen"] = repr(sorted(state.properties))
+        state.properties["seen"] = repr(
+            sorted(p for p in state.properties if p[0] != "onnxgrad.origin")
+        )
         api.CheckpointState.save_checkpoint(state, str(folder / f"theirs_{form}"), True)
     artifacts.generate_artifacts(
         onnx.load(root / "adamw" / "model.onnx"),
