@@ -83,6 +83,9 @@ void CheckRelevance(const Options& options, Faults& faults) {
   needs("--lora-alpha", options.lora_alpha.has_value(), !options.lora.empty(), "--lora");
   needs("--seed", options.seed.has_value(), !options.lora.empty(), "--lora");
 
+  needs("--memory-budget", options.memory_budget.has_value(), !options.recompute,
+        "no --recompute, as it decides that itself");
+
   const bool optimizes = options.optimizer != OptimizerType::kNone || options.update_rule;
   needs("a custom optimizer", options.custom_optimizer != nullptr,
         !optimizes && options.target == Target::kOrt, "--target ort and no other optimizer");

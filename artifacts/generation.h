@@ -8,13 +8,15 @@
 
 #include "onnxgrad/manifest.h"
 #include "parameters/selection.h"
+#include "passes/memory/recompute_plan.h"
 #include "targets/layout.h"
 
 namespace onnxgrad {
 
 struct Generation {
   const Options& options;
-  std::filesystem::path model_path;   // Empty if the model came as bytes.
+  std::filesystem::path model_path;  // Empty if the model came as bytes.
+  Rebuilt rebuilt = Rebuilt::kNothing;
   std::vector<ModelFile::Ptr> files;  // All that are read, the model first.
   std::optional<Optimizer> optimizer;
   GradientRegistry custom_rules;

@@ -6,15 +6,19 @@
 #include "artifacts/export/original.h"
 #include "artifacts/files.h"
 #include "artifacts/forward.h"
+#include "artifacts/memory_budget.h"
 #include "artifacts/summary.h"
 #include "artifacts/validate.h"
 #include "autograd/composites/recognize.h"
 #include "autograd/differentiate.h"
+#include "autograd/tiling/tiling.h"
+#include "blocks/tiles.h"
 #include "ir/schema.h"
 #include "parameters/adapters/choose.h"
 #include "passes/eval_mode.h"
 #include "passes/fold_transposes.h"
 #include "passes/memory/early_masks.h"
+#include "passes/memory/late_weights.h"
 #include "passes/memory/recompute.h"
 #include "passes/memory/share_sizes.h"
 #include "passes/repeatable_randomness.h"
@@ -80,6 +84,15 @@ absl::Status FindComposites(Generation& g) {
   return absl::OkStatus();
 }
 
+absl::Status TileLargeTensors(Generation& g) {
+  const Values sources = g.graphs.parameters.differentiated();
+  const bool saves_memory = g.rebuilt != Rebuilt::kNothing;
+  const bool is_decoder = g.options.loss == LossType::kCausalLm || g.options.no_cache;
+  g.roots = TileAttention(g.arena, *g.rules, g.roots, sources, saves_memory || is_decoder);
+  g.roots = TileHead(g.arena, *g.rules, g.roots, sources, saves_memory);
+  return absl::OkStatus();
+}
+
 absl::Status MakeTrainingGraph(Generation& g) {
   Values roots = MakeRandomnessRepeatable(g.arena, g.roots);
   // On target `ort`, the runtime updates the statistics in place.
@@ -125,9 +138,15 @@ absl::Status EachModel(Generation& g) {
   return absl::OkStatus();
 }
 
-Values Lowered(Generation& g, const Model& model) {
+LowerOptions LoweringOf(const Generation& g) {
   LowerOptions options = LoweringFor(Destinations(g), g.report.opset);
   options.keeps_kernels = UsesKernels(g);
+  return options;
+}
+
+Values Lowered(Generation& g, const Model& model) {
+  LowerOptions options = LoweringOf(g);
+  options.keeps_tiled = true;
   return Lower(g.arena, model.roots(), options);
 }
 
@@ -146,7 +165,15 @@ Values WithRecomputation(Generation& g, const Model& model) {
     if (port.role == Role::kLoss || port.role == Role::kOutput || port.role == Role::kNextStatistic)
       forward.push_back(port.value);
   }
-  return Recompute(g.arena, model.roots(), forward, g.options.recompute);
+  return DequantizeLate(g.arena, Recompute(g.arena, model.roots(), forward, g.rebuilt));
+}
+
+Values WithTiles(Generation& g, const Model& model) {
+  if (std::ranges::none_of(AllNodes(model.roots()),
+                           [](const Node* node) { return IsTiled(*node); }))
+    return model.roots();
+  const Values roots = LowerTiled(g.arena, model.roots(), LoweringOf(g));
+  return g.arena.faults().empty() ? Simplify(g.arena, FoldTransposes(g.arena, roots), {}) : roots;
 }
 
 Values WithoutLastFaults(Generation& g, const Model& model) {
@@ -154,7 +181,7 @@ Values WithoutLastFaults(Generation& g, const Model& model) {
 }
 
 // What holds of a Generation after a pass, as a set of bits.
-enum Fact : uint16_t {
+enum Fact : uint32_t {
   kNothing = 0,
   kRules = 1U << 0U,
   kModel = 1U << 1U,
@@ -168,10 +195,12 @@ enum Fact : uint16_t {
   kGradients = 1U << 9U,
   kLaidOut = 1U << 10U,
   kLowered = 1U << 11U,     // Later passes may add only nodes that the artifacts' opset has.
-  kSimplified = 1U << 12U,  // Equal nodes are merged, which would undo the passes that need this.
-  kFinal = 1U << 13U,       // The graphs change no more.
-  kValid = 1U << 14U,
-  kSummary = 1U << 15U,
+  kSimplified = 1U << 12U,  // Equal nodes are merged, and sizes shared.
+  kPlanned = 1U << 13U,     // What is kept for the backward pass is settled.
+  kTiled = 1U << 14U,       // The tiled nodes are lowered too.
+  kFinal = 1U << 15U,       // The graphs change no more.
+  kValid = 1U << 16U,
+  kSummary = 1U << 17U,
 };
 
 struct Pass {
@@ -195,16 +224,19 @@ constexpr Pass kPasses[] = {
     {"choosing parameters", WarnOfIdleRules,              kParameters,             kNothing},
     {"differentiating",     MakeEvalGraph,                kParameters,             kEvalGraph},
     {"differentiating",     FindComposites,               kParameters,             kComposites},
+    {"differentiating",     TileLargeTensors,             kComposites,             kNothing},
     {"differentiating",     MakeTrainingGraph,            kComposites,             kTrainingGraph},
     {"differentiating",     AddBackwardPass,              kTrainingGraph,          kGradients},
     {"lowering",            LayOut,                       kGradients | kEvalGraph, kLaidOut},
     {"lowering",            EachModel<Lowered>,           kLaidOut,                kLowered},
     {"simplifying",         EachModel<Simplified>,        kLowered,                kSimplified},
     {"simplifying",         EachModel<WithEarlyMasks>,    kSimplified,             kNothing},
-    {"simplifying",         EachModel<WithRecomputation>, kSimplified,             kNothing},
-    {"simplifying",         EachModel<WithoutLastFaults>, kSimplified,             kFinal},
+    {"simplifying",         EachModel<WithRecomputation>, kSimplified,             kPlanned},
+    {"simplifying",         EachModel<WithTiles>,         kPlanned,                kTiled},
+    {"simplifying",         EachModel<WithoutLastFaults>, kTiled,                  kFinal},
     {"saving",              Validate,                     kFinal,                  kValid},
     {"saving",              Summarize,                    kFinal,                  kSummary},
+    {"saving",              CheckMemoryBudget,            kSummary,                kNothing},
     {"saving",              WriteFiles,                   kValid | kSummary,       kNothing},
 };
 // clang-format on
@@ -229,7 +261,7 @@ absl::Status RunPasses(Generation& g) {
     RETURN_IF_ERROR(g.arena.faults().status());
     facts |= pass.gives;
 #ifndef NDEBUG
-    if ((facts & kLowered) != 0) RETURN_IF_ERROR(CheckLowered(g.models));
+    if ((facts & kTiled) != 0) RETURN_IF_ERROR(CheckLowered(g.models));
 #endif
   }
   for (std::string& warning : g.report.warnings) warning = Printable(warning);
@@ -241,11 +273,13 @@ absl::StatusOr<Report> Generate(const std::function<absl::StatusOr<ModelFile::Pt
   Report report;
   RETURN_IF_ERROR(Guarded([&]() -> absl::Status {
     RETURN_IF_ERROR(CheckOptions(options));
-    Generation g{options, path};
-    ASSIGN_OR_RETURN(g.files.emplace_back(), open());
-    RETURN_IF_ERROR(RunPasses(g));
-    report = std::move(g.report);
-    return absl::OkStatus();
+    ASSIGN_OR_RETURN(const ModelFile::Ptr file, open());
+    return TryMemoryPlans(options, [&](Rebuilt rebuilt) {
+      Generation g{options, path, rebuilt, {file}};
+      absl::Status status = RunPasses(g);
+      report = std::move(g.report);
+      return Attempt{std::move(status), report.step_memory};
+    });
   }));
   return report;
 }

@@ -83,8 +83,10 @@ std::string FormatReport(const Report& report) {
     text += Text("Gradients of inputs:\n", EntryRows(report.input_gradients));
   if (!report.statistics.empty()) text += WeightRows("Running statistics", report.statistics);
   if (!report.constants.empty()) text += WeightRows("No parameters", report.constants);
-  if (report.step_memory)
-    text += Text("Memory of a training step: about ", ByteCount(*report.step_memory), "\n");
+  if (report.step_memory) {
+    text += Text("Memory of a training step: about ", ByteCount(*report.step_memory),
+                 report.memory_plan.empty() ? "" : ", ", report.memory_plan, "\n");
+  }
   text += report.dry_run ? "Files (a dry run; none was written):\n" : "Files:\n";
   for (const Report::File& file : report.files) text += Row(file.name, ByteCount(file.size));
   if (!report.referenced_files.empty())

@@ -66,6 +66,11 @@ void FillReport(Generation& g) {
     report.constants.push_back({value.def()->name, value.type(), reason});
   report.quantized = QuantizedWeights(g.model);
   report.step_memory = EstimateStepMemory(g.models.training, g.optimizer);
+  if (g.rebuilt != Rebuilt::kNothing) {
+    report.memory_plan = g.rebuilt == Rebuilt::kCheapNodes
+                             ? "rebuilding what lies between the layers"
+                             : "rebuilding all that pays, as --recompute does";
+  }
   AddOriginalNames(g.model, g.record, report);
 }
 

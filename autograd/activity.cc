@@ -109,8 +109,9 @@ bool IsDifferentiableInput(const Rule* rule, size_t index) {
 }
 
 Activity::Activity(const Rules& rules, const Values& outputs, const Values& sources,
-                   const Graph* scope, const std::function<bool(const Node&)>& blocks) {
-  const std::vector<const Node*> all = AllNodes(outputs, scope);
+                   const Graph* scope, const std::function<bool(const Node&)>& blocks,
+                   size_t first_id) {
+  const std::vector<const Node*> all = AllNodes(outputs, scope, first_id);
   Flow flow;
   for (const Node* node : all) {
     if (!blocks || !blocks(*node)) flow.AddNode(rules.Find(*node), *node);

@@ -15,10 +15,11 @@ namespace onnxgrad {
 
 class Activity {
  public:
-  // Looks at the nodes of `scope` and of the subgraphs within it. No path leads through a source,
-  // or through a node that `blocks` names.
+  // Looks at the nodes of `scope` and of the subgraphs within it, from the node `first_id` on. No
+  // path leads through a source, or through a node that `blocks` names.
   Activity(const Rules& rules, const Values& outputs, const Values& sources,
-           const Graph* scope = nullptr, const std::function<bool(const Node&)>& blocks = nullptr);
+           const Graph* scope = nullptr, const std::function<bool(const Node&)>& blocks = nullptr,
+           size_t first_id = 0);
 
   bool IsActive(Value value) const { return active_.contains(value.def()); }
   bool IsActive(const Node& node) const { return active_nodes_.contains(&node); }

@@ -13,7 +13,8 @@ Rules::Rules(const GradientRegistry& custom) {
   for (const auto add :
        {AddElementwiseRules, AddActivationRules, AddLinearAlgebraRules, AddReductionRules,
         AddNormalizationRules, AddLayoutRules, AddIndexingRules, AddWindowRules, AddResamplingRules,
-        AddQuantizationRules, AddSequenceRules, AddControlFlowRules, AddDiscreteRules}) {
+        AddQuantizationRules, AddSequenceRules, AddControlFlowRules, AddDiscreteRules,
+        AddTiledAttentionRule, AddTiledLossRules}) {
     add(*this);
   }
   for (const auto& [key, apply] : custom.rules()) {

@@ -89,6 +89,10 @@ void AddSequenceRules(Rules& rules);
 void AddControlFlowRules(Rules& rules);
 void AddDiscreteRules(Rules& rules);
 
+// Those of autograd/tiling.
+void AddTiledAttentionRule(Rules& rules);
+void AddTiledLossRules(Rules& rules);
+
 }  // namespace onnxgrad
 
 #endif  // ONNXGRAD_AUTOGRAD_RULES_H_

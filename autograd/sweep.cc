@@ -47,12 +47,12 @@ Value GradientWhere(const Backward& n, Value passes) {
 }
 
 Values Sweep::Run(Arena& arena, const Rules& rules, const Values& outputs, const Values& seeds,
-                  const Values& sources) {
+                  const Values& sources, size_t first_id) {
   Values seeded;
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (seeds[i]) seeded.push_back(outputs[i]);
   }
-  const Activity activity(rules, seeded, sources, arena.scope());
+  const Activity activity(rules, seeded, sources, arena.scope(), nullptr, first_id);
   Sweep sweep(arena, rules, activity);
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (seeds[i]) sweep.Accumulate(outputs[i], seeds[i]);

@@ -15,9 +15,10 @@ namespace onnxgrad {
 class Sweep {
  public:
   // Adds, to the current scope, the gradient of each of `sources`, given the `seeds` of `outputs`.
-  // A seed may be empty, and so is the gradient of a source that reaches no output.
+  // A seed may be empty, and so is the gradient of a source that reaches no output. Nodes before
+  // `first_id` are not looked at.
   static Values Run(Arena& arena, const Rules& rules, const Values& outputs, const Values& seeds,
-                    const Values& sources);
+                    const Values& sources, size_t first_id = 0);
 
   // For the rules of control flow, which differentiate subgraphs and what those capture.
   const Rules& rules() const { return rules_; }

@@ -3,6 +3,8 @@
 #include <limits>
 
 #include "blocks/indexing.h"
+#include "blocks/normalize.h"
+#include "ir/graph.h"
 
 namespace onnxgrad {
 
@@ -13,10 +15,7 @@ LikelihoodTerms NegativeLogLikelihood(Value log_probabilities, Value labels,
   const int64_t axis = log_probabilities.axis(options.class_axis);
   const Value classes = AsScalar(SizeOf(log_probabilities, axis));
   labels = Cast(labels, DType::kInt64);
-  Value ignored;
-  for (const int64_t label : options.ignored_labels) {
-    ignored = ignored ? ignored | Equal(labels, label) : Equal(labels, label);
-  }
+  const Value ignored = IsIgnored(labels, options.ignored_labels);
   const auto unless_ignored = [&](Value x) { return ignored ? Where(ignored, 0, x) : x; };
 
   // A negative index would count from the end, so it is sent out of range. Runtimes that clamp an
@@ -42,6 +41,34 @@ LikelihoodTerms NegativeLogLikelihood(Value log_probabilities, Value labels,
   // Selected away, not multiplied away: an ignored position may hold -inf.
   terms.losses = unless_ignored(-likelihood);
   return terms;
+}
+
+Value IsIgnored(Value labels, const Ints& ignored) {
+  Value any;
+  for (const int64_t label : ignored) any = any ? any | Equal(labels, label) : Equal(labels, label);
+  return any;
+}
+
+LikelihoodTerms CrossEntropyTerms(Value scores, Value labels, const LikelihoodOptions& options) {
+  const Value log_probabilities = Op("LogSoftmax", {Widen(scores)}, {{"axis", options.class_axis}});
+  return NegativeLogLikelihood(log_probabilities, labels, options);
+}
+
+Value CrossEntropySum(Value losses, Value scores, Value labels, const LikelihoodOptions& options) {
+  constexpr int64_t kManyClasses = 4096;
+  const Value sum = SumAll(losses);
+  if (AnyPoisoned({sum}) || scores.axis(options.class_axis) != scores.rank() - 1 ||
+      scores.dim(-1).constant() < kManyClasses) {
+    return sum;
+  }
+  return sum.builder().CustomOp(
+      kInternalDomain, kCrossEntropySum, {sum, scores, labels, options.class_weights},
+      {{"ignored", options.ignored_labels}, {"smoothing", options.label_smoothing}},
+      {sum.type()})[0];
+}
+
+LikelihoodOptions OptionsOfSum(const NodeView& n) {
+  return {-1, n.IntList("ignored"), n.x(3), n.Float("smoothing")};
 }
 
 }  // namespace onnxgrad

@@ -24,6 +24,19 @@ struct LikelihoodOptions {
 LikelihoodTerms NegativeLogLikelihood(Value log_probabilities, Value labels,
                                       const LikelihoodOptions& options);
 
+// Whether each label is one of `ignored`. Empty if there are none.
+Value IsIgnored(Value labels, const Ints& ignored);
+
+// The terms of the softmax cross-entropy of raw scores.
+LikelihoodTerms CrossEntropyTerms(Value scores, Value labels, const LikelihoodOptions& options);
+
+// The sum of those losses. Over many classes, a node kCrossEntropySum hands it on and tells what it
+// is, so that it can be computed in tiles. Its inputs are the sum, the scores, the labels and the
+// class weights.
+inline constexpr char kCrossEntropySum[] = "CrossEntropySum";
+Value CrossEntropySum(Value losses, Value scores, Value labels, const LikelihoodOptions& options);
+LikelihoodOptions OptionsOfSum(const NodeView& n);
+
 }  // namespace onnxgrad
 
 #endif  // ONNXGRAD_BLOCKS_LIKELIHOOD_H_

@@ -94,6 +94,12 @@ void Parse(const std::string& flag, const std::string& text, Field& field) {
   }
 }
 
+void Parse(const std::string& flag, const std::string& text, MemorySize& field) {
+  const absl::StatusOr<MemorySize> size = ParseMemorySize(text);
+  if (!size.ok()) throw CLI::ValidationError(flag, std::string(size.status().message()));
+  field = *size;
+}
+
 template <typename Item>
 void Parse(const std::string& flag, const std::string& text, std::vector<Item>& list) {
   Parse(flag, text, list.emplace_back());

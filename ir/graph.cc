@@ -207,9 +207,9 @@ std::vector<const Node*> TopologicalOrder(const Values& roots, const Graph* scop
   return order;
 }
 
-std::vector<const Node*> AllNodes(const Values& roots, const Graph* scope) {
+std::vector<const Node*> AllNodes(const Values& roots, const Graph* scope, size_t first_id) {
   std::vector<const Node*> nodes;
-  for (const Node* node : TopologicalOrder(roots, scope)) {
+  for (const Node* node : TopologicalOrder(roots, scope, first_id)) {
     for (const Graph* graph : Subgraphs(*node)) {
       std::ranges::copy(AllNodes(graph->outputs, graph), std::back_inserter(nodes));
     }

@@ -180,7 +180,8 @@ std::vector<const Node*> TopologicalOrder(const Values& roots, const Graph* scop
                                           size_t first_id = 0);
 
 // The same with the nodes of subgraphs, which come before the node that holds them.
-std::vector<const Node*> AllNodes(const Values& roots, const Graph* scope = nullptr);
+std::vector<const Node*> AllNodes(const Values& roots, const Graph* scope = nullptr,
+                                  size_t first_id = 0);
 
 // Whether the node itself, not counting subgraphs, draws random numbers.
 bool IsRandom(const Node& node);

@@ -56,15 +56,13 @@ Value Likelihood(Value scores, Value labels, const CrossEntropyOptions& options)
     return scores.builder().Fail(Text("there must be one weight for each of the ", scores.dim(axis),
                                       " classes, but the weights are ", weights.type(), "."));
   }
-  const Value log_probabilities = Op("LogSoftmax", {Widen(scores)}, {{"axis", axis}});
-  const LikelihoodTerms terms = NegativeLogLikelihood(log_probabilities, labels,
-                                                      {.class_axis = axis,
-                                                       .ignored_labels = options.ignored_labels,
-                                                       .class_weights = weights,
-                                                       .label_smoothing = options.label_smoothing});
-  if (options.reduction != Reduction::kMean) return Reduce(terms.losses, options.reduction);
+  const LikelihoodOptions settings{axis, options.ignored_labels, weights, options.label_smoothing};
+  const LikelihoodTerms terms = CrossEntropyTerms(scores, labels, settings);
+  if (options.reduction == Reduction::kNone) return terms.losses;
+  const Value sum = CrossEntropySum(terms.losses, scores, labels, settings);
+  if (options.reduction == Reduction::kSum) return sum;
   const Value count = SumAll(terms.weights);
-  return SumAll(terms.losses) / Where(Equal(count, 0), 1, count);
+  return sum / Where(Equal(count, 0), 1, count);
 }
 
 }  // namespace onnxgrad

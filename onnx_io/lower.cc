@@ -2,6 +2,7 @@
 
 #include "base/dtype.h"
 #include "blocks/kernels.h"
+#include "blocks/tiles.h"
 #include "ir/rewrite.h"
 #include "ir/schema.h"
 #include "onnx_io/expand.h"
@@ -19,9 +20,9 @@ class Lowering {
         .Run(roots, first_id);
   }
 
- private:
   std::optional<Values> Visit(const Node& node) {
-    if (AnyPoisoned(node.inputs) || (options_.keeps_kernels && HasKernel(node)))
+    if (AnyPoisoned(node.inputs) || (options_.keeps_kernels && HasKernel(node)) ||
+        (options_.keeps_tiled && IsTiled(node)))
       return std::nullopt;
     const size_t first_new = arena_.node_count();
     if (const std::optional<Values> other = options_.before ? options_.before(node) : std::nullopt)
@@ -52,6 +53,7 @@ class Lowering {
     return std::nullopt;
   }
 
+ private:
   Values Place(Node node) {
     std::vector<Type> types;
     for (const Value output : node.outputs) types.push_back(output.type());
@@ -112,6 +114,14 @@ class Lowering {
 
 Values Lower(Arena& arena, const Values& roots, const LowerOptions& options) {
   return Lowering(arena, options).Run(roots, 0);
+}
+
+Values LowerTiled(Arena& arena, const Values& roots, const LowerOptions& options) {
+  Lowering lowering(arena, options);
+  const auto hook = [&lowering](const Node& node, const Node&) {
+    return IsTiled(node) ? lowering.Visit(node) : std::nullopt;
+  };
+  return Rewriter(arena, hook).Run(roots);
 }
 
 }  // namespace onnxgrad

@@ -16,12 +16,16 @@ using NodeRewrite = std::function<std::optional<Values>(const Node& node)>;
 struct LowerOptions {
   int opset = 0;
   bool keeps_kernels = false;  // Those of blocks/kernels.h.
+  bool keeps_tiled = false;    // Those of blocks/tiles.h.
   NodeRewrite before;          // Sees each node first. What it adds is lowered in turn.
   NodeRewrite after;           // Sees each lowered node. What it adds must need no lowering.
 };
 
 // A node that the opset cannot express is a fault.
 Values Lower(Arena& arena, const Values& roots, const LowerOptions& options);
+
+// Lowers the nodes that `keeps_tiled` has left, and no other a second time.
+Values LowerTiled(Arena& arena, const Values& roots, const LowerOptions& options);
 
 }  // namespace onnxgrad
 

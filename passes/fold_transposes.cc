@@ -36,6 +36,15 @@ Value FoldIntoMatMul(const NodeView& n) {
   return Reshape(product, {ShapeOf(x, 0, x.rank() - 1), SizeOf(weight, 0)});
 }
 
+// A runtime would fold the Transpose of a tied embedding into a second copy of it.
+Value FoldIntoGather(const NodeView& n) {
+  const Value table = Untransposed(n.x());
+  if (!table || table.def()->tensor == nullptr || n.x().axis(n.Int("axis")) != 0 ||
+      !n.x(1).has_rank())
+    return {};
+  return MoveAxis(Gather(table, n.x(1), 1), 0, -1);
+}
+
 Value FoldIntoProducer(const NodeView& n) {
   const Node* gemm = ProducerIf(SkipCopies(Untransposed(n.y())), "Gemm");
   if (gemm == nullptr || !gemm->generated || View(*gemm).x(2)) return {};
@@ -55,6 +64,7 @@ Values FoldTransposes(Arena& arena, const Values& roots) {
   const auto hook = [](const Node& node, const Node&) -> std::optional<Values> {
     const auto fold = node.Is("Gemm")        ? FoldIntoGemm
                       : node.Is("MatMul")    ? FoldIntoMatMul
+                      : node.Is("Gather")    ? FoldIntoGather
                       : node.Is("Transpose") ? FoldIntoProducer
                                              : nullptr;
     if (fold == nullptr) return std::nullopt;

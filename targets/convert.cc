@@ -240,4 +240,14 @@ absl::StatusOr<std::optional<ConvertedModel>> ConvertToStandard(const std::files
   return converted;
 }
 
+absl::StatusOr<Metadata> ReadMetadata(const std::filesystem::path& path) {
+  Metadata metadata;
+  RETURN_IF_ERROR(Guarded([&]() -> absl::Status {
+    ASSIGN_OR_RETURN(const ModelFile::Ptr file, ModelFile::Open(path));
+    metadata = file->metadata();
+    return absl::OkStatus();
+  }));
+  return metadata;
+}
+
 }  // namespace onnxgrad

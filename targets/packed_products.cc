@@ -24,17 +24,36 @@ Weights SourcesOf(Value matrix) {
       weights.emplace(value.def()->name, value);
     } else if (Producer(value) == nullptr || ++steps > kMostSteps) {
       return {};
-    } else {
+    } else if (ProducerIf(value, "Less") == nullptr) {  // That is a barrier's.
       std::ranges::copy(Dependencies(*Producer(value)), std::back_inserter(pending));
     }
   }
   return weights;
 }
 
-// Nothing if `entry` does not describe these weights.
-Value Restored(const NodeView& product, const Json& entry, const Weights& weights) {
-  if (!entry.contains("inputs") || !entry.contains("attributes")) return {};
-  Operands inputs = {product.x()};
+// The product with a computed matrix that the node is, or whose tiles it joins.
+const Node* ProductFor(const Node& node) {
+  const Node* product = node.Is("Concat") ? Producer(node.inputs[0]) : &node;
+  if (node.Is("Concat") && product != nullptr && product->Is("Reshape"))
+    product = Producer(product->inputs[0]);
+  if (product == nullptr) return nullptr;
+  const NodeView n = View(*product);
+  const bool is_plain_gemm =
+      product->Is("Gemm") && !n.x(2) && n.Int("transA") == 0 && n.Float("alpha", 1) == 1;
+  return (product->Is("MatMul") || is_plain_gemm) && Producer(n.x(1)) != nullptr ? product
+                                                                                 : nullptr;
+}
+
+// Nothing if `entry` does not describe these weights, or `y` is only a tile of the product.
+Value Restored(Value x, Value y, const Json& entry, const Weights& weights) {
+  if (!entry.contains("inputs") || !entry.contains("attributes") ||
+      !entry["attributes"].is_object() ||
+      entry["attributes"].value("N", Json()) != y.dim(-1).constant().value_or(0))
+    return {};
+  // The tiles of a product are Gemms on its input's rows.
+  const Node* rows = ProducerIf(x, "Flatten");
+  if (rows != nullptr && y.rank() != 2) x = rows->inputs[0];
+  Operands inputs = {x};
   for (const Json& name : entry["inputs"]) {
     const auto found = name.is_string() ? weights.find(name.get<std::string>()) : weights.end();
     if (!name.is_null() && found == weights.end()) return {};
@@ -45,8 +64,7 @@ Value Restored(const NodeView& product, const Json& entry, const Weights& weight
     if (!item.value().is_number_integer()) return {};
     attributes.emplace(item.key(), item.value().get<int64_t>());
   }
-  return product.builder().CustomOp(kMicrosoftDomain, "MatMulNBits", inputs, attributes,
-                                    {product.y().type()})[0];
+  return x.builder().CustomOp(kMicrosoftDomain, "MatMulNBits", inputs, attributes, {y.type()})[0];
 }
 
 }  // namespace
@@ -76,15 +94,14 @@ Values RestorePackedProducts(Arena& arena, const Values& roots, const std::strin
   const Json products = Json::parse(description, nullptr, /*allow_exceptions=*/false);
   if (!products.is_object()) return roots;
   const auto hook = [&](const Node& node, const Node&) -> std::optional<Values> {
-    const NodeView n = View(node);
-    const bool is_plain_gemm =
-        node.Is("Gemm") && !n.x(2) && n.Int("transA") == 0 && n.Float("alpha", 1) == 1;
-    if ((!node.Is("MatMul") && !is_plain_gemm) || Producer(n.x(1)) == nullptr) return std::nullopt;
+    const Node* product = ProductFor(node);
+    if (product == nullptr) return std::nullopt;
     const Arena::Origin origin(node);
-    const Weights weights = SourcesOf(n.x(1));
+    const Weights weights = SourcesOf(product->inputs[1]);
     for (const auto& [name, weight] : weights) {
       if (!products.contains(name)) continue;
-      if (const Value y = Restored(n, products[name], weights)) return Values{y};
+      if (const Value y = Restored(product->inputs[0], node.outputs[0], products[name], weights))
+        return Values{y};
     }
     return std::nullopt;
   };

@@ -106,7 +106,8 @@ std::optional<Values> WithBatchStatistics(const Node& node) {
 
 }  // namespace
 
-Values RecognizeComposites(Arena& arena, const Values& roots, const RecognizeOptions& options) {
+Values RecognizeComposites(Arena& arena, const Values& roots, const RecognizeOptions& options,
+                           size_t first_id) {
   const std::vector<Matcher> matchers = Matchers(options);
   const bool vendor_batch_norm =
       options.vendor_kernels && !options.has_custom_rule("BatchNormalization");
@@ -118,7 +119,7 @@ Values RecognizeComposites(Arena& arena, const Values& roots, const RecognizeOpt
     }
     return vendor_batch_norm ? WithBatchStatistics(node) : std::nullopt;
   };
-  return Rewriter(arena, hook).Run(roots);
+  return Rewriter(arena, hook).Run(roots, first_id);
 }
 
 }  // namespace onnxgrad

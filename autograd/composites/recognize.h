@@ -16,7 +16,9 @@ struct RecognizeOptions {
   bool vendor_kernels = false;  // Whether ONNX Runtime's training kernels are at hand.
 };
 
-Values RecognizeComposites(Arena& arena, const Values& roots, const RecognizeOptions& options);
+// Nodes before `first_id` stay as they are.
+Values RecognizeComposites(Arena& arena, const Values& roots, const RecognizeOptions& options,
+                           size_t first_id = 0);
 
 }  // namespace onnxgrad
 

@@ -6,7 +6,6 @@
 #include "autograd/rules/products.h"
 #include "base/dim.h"
 #include "base/dtype.h"
-#include "blocks/expansions/packed_matrix.h"
 #include "blocks/indexing.h"
 
 namespace onnxgrad {
@@ -75,7 +74,9 @@ Grads MatMulNBitsRule(Backward& n) {
   if (n.needs(2) || n.needs(3))
     return {n.builder().Fail("its scales and zero points cannot be trained. Freeze them.")};
   Grads gradients(6);
-  gradients[0] = MatMul(n.dy(), UnpackedMatrix(n));
+  gradients[0] = n.builder().CustomOp(kInternalDomain, "TiledPackedGrad",
+                                      {n.dy(), n.x(1), n.x(2), n.x(3), n.x(4)}, n.attributes(),
+                                      {n.x().type()})[0];
   if (n.x(5)) gradients[5] = SumLike(n.dy(), n.x(5));
   return gradients;
 }

@@ -1,5 +1,6 @@
 // com.microsoft.GroupQueryAttention, whose sequences each have their own length in a shared cache.
 
+#include <limits>
 #include <string>
 
 #include "base/dtype.h"
@@ -160,15 +161,18 @@ Value Probabilities(const NodeView& n, Value scores, Value places, Value lengths
   const Value keys = Iota(key_count);
   const Value queries = Unsqueeze(places, {1, 3});
   const Value ends = Unsqueeze(lengths, {2, 3});
-  Value allowed = keys < ends;
-  if (n.Int("causal", 1) != 0) allowed = allowed & (keys <= queries);
+  // The mask is added, since selecting from the scores is several times slower.
+  const auto softmax_without = [&](Value hidden) {
+    const double lowest = std::numeric_limits<float>::lowest();
+    return SoftmaxWithSink(n, scores + Indicator(hidden, scores.dtype()) * lowest);
+  };
+  const Value is_late = keys > (n.Int("causal", 1) != 0 ? Min(queries, ends - 1) : ends - 1);
   const int64_t window = n.Int("local_window_size", -1);
-  if (window <= 0) return SoftmaxWithSink(n, KeepScores(allowed, scores));
+  if (window <= 0) return softmax_without(is_late);
   const Value first =
       (WindowSlidesOverPadding(n) ? queries : Min(queries, ends - 1)) - (window - 1);
   // A token whose window has passed the last real key attends to nothing.
-  return SoftmaxWithSink(n, KeepScores(allowed & (keys >= first), scores)) *
-         Indicator(first < ends, scores.dtype());
+  return softmax_without(is_late | (keys < first)) * Indicator(first < ends, scores.dtype());
 }
 
 }  // namespace

@@ -1,14 +1,15 @@
 #include "blocks/expansions/heads.h"
 
+#include <algorithm>
 #include <limits>
 
+#include "base/dim.h"
 #include "blocks/indexing.h"
 #include "blocks/normalize.h"
+#include "ir/graph.h"
 
 namespace onnxgrad {
-namespace {
 
-// MatMul in which each head of `shared` serves a group of heads of `x`, without being copied.
 Value GroupedMatMul(Value x, Value shared) {
   if (Same(x.dim(1), shared.dim(1))) return MatMul(x, shared);
   const Value groups = SizeOf(shared, 1);
@@ -17,7 +18,24 @@ Value GroupedMatMul(Value x, Value shared) {
   return Reshape(MatMul(stacked, shared), {ShapeOf(x, 0, 3), SizeOf(shared, 3)});
 }
 
-}  // namespace
+Values FactorsOfGroupedMatMul(Value product) {
+  const Node* unstack = ProducerIf(product, "Reshape");
+  const Node* matmul = unstack != nullptr ? ProducerIf(unstack->inputs[0], "MatMul") : nullptr;
+  const Node* stack =
+      matmul != nullptr ? ProducerIf(SkipCopies(matmul->inputs[0]), "Reshape") : nullptr;
+  if (stack == nullptr) return {};
+  const Value x = stack->inputs[0];
+  const Value stacked = matmul->inputs[0];
+  const Value shared = matmul->inputs[1];
+  const auto has_heads = [](Value value) { return value.has_rank() && value.rank() == 4; };
+  const bool fits =
+      std::ranges::all_of(Values{x, stacked, shared}, has_heads) &&
+      Same(x.dim(0), stacked.dim(0)) && Same(x.dim(3), stacked.dim(3)) &&
+      Same(stacked.dim(1), shared.dim(1)) && x.dim(1).constant() && shared.dim(1).constant() > 0 &&
+      *x.dim(1).constant() % *shared.dim(1).constant() == 0 &&
+      SameShape(product.type().shape, Shape{x.dim(0), x.dim(1), x.dim(2), shared.dim(3)});
+  return fits ? Values{x, shared} : Values();
+}
 
 Value SplitHeads(Value x, const Operand& count) {
   return Transpose(Reshape(x, {ShapeOf(x, 0, 2), count, SizeOf(x, 2) / count}), {0, 2, 1, 3});

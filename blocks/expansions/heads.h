@@ -7,6 +7,12 @@
 
 namespace onnxgrad {
 
+// MatMul in which each head of `shared` serves a group of heads of `x`, without being copied.
+Value GroupedMatMul(Value x, Value shared);
+
+// Those two, if the heads are fewer and `product` is the last Reshape of that form. Else none.
+Values FactorsOfGroupedMatMul(Value product);
+
 // From and to [batch, sequence, heads * head size]. `count` is a number or a list of one.
 Value SplitHeads(Value x, const Operand& count);
 Value MergeHeads(Value heads);

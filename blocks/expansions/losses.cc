@@ -3,6 +3,7 @@
 #include "blocks/expansions/expansions.h"
 #include "blocks/likelihood.h"
 #include "blocks/normalize.h"
+#include "ir/graph.h"
 
 namespace onnxgrad {
 namespace {
@@ -20,6 +21,7 @@ Value Loss(const NodeView& n, Value log_probabilities) {
 }  // namespace
 
 void AddLossExpansions(Expansions& table) {
+  table[{kInternalDomain, kCrossEntropySum}] = [](const NodeView& n) { return Values{n.x()}; };
   table[{"", "NegativeLogLikelihoodLoss"}] = [](const NodeView& n) {
     return Values{Loss(n, Widen(n.x()))};
   };

@@ -1,10 +1,14 @@
 #include "blocks/expansions/packed_matrix.h"
 
+#include <algorithm>
+
 #include "base/dim.h"
 #include "base/dtype.h"
 #include "base/text.h"
+#include "blocks/barrier.h"
 #include "blocks/expansions/node_check.h"
 #include "blocks/indexing.h"
+#include "blocks/normalize.h"
 #include "ir/graph.h"
 
 namespace onnxgrad {
@@ -12,8 +16,7 @@ namespace {
 
 // The fields of `bits` bits in each row of bytes, lowest first, as [rows, fields] float32.
 Value Unpack(Value bytes, const Operand& rows, int64_t row_bytes, int64_t bits) {
-  // Unlike a Cast, this is no constant to onnxruntime, which would keep the floats from loading on.
-  Value rest = Op("DequantizeLinear", {bytes, bytes.builder().Scalar(1, DType::kFloat32)});
+  Value rest = Cast(bytes, DType::kFloat32);
   if (bits == 8) return Reshape(rest, {rows, row_bytes});
   rest = Reshape(rest, {rows, 1, row_bytes});
   const double base = 1 << bits;
@@ -44,67 +47,126 @@ Value AsBytes(Value table) {
                                   table.def()->name + "_bytes");
 }
 
+// The weight of a MatMulNBits: [N, K] numbers, in blocks along K that share a scale.
+class PackedMatrix {
+ public:
+  explicit PackedMatrix(const NodeView& n) : n_(n) {}
+
+  // Poisoned if the node is faulty, and else empty.
+  Value Check() const {
+    NodeCheck check(n_);
+    check
+        .Inputs(3, {{"A", {}},
+                    {"B", {1, 2, 3}},
+                    {"scales", {1, 2}},
+                    {"zero_points", {1, 2}},
+                    {"g_idx", {1}},
+                    {"bias", {1}}})
+        .OnlyAttributes({"K", "N", "bits", "block_size", "accuracy_level", "weight_prepacked"})
+        .Unset({"weight_prepacked"})
+        .Positive("K")
+        .Positive("N")
+        .Positive("block_size")
+        .That(bits_ == 2 || bits_ == 4 || bits_ == 8, "its attribute 'bits' must be 2, 4 or 8")
+        .That(block_size_ % 8 == 0, "its block_size must be a multiple of 8");
+    if (check.failed()) return check.Refusal()[0];
+    for (const auto& [input, per_row] :
+         {std::pair(n_.x(1), row_bytes()), std::pair(n_.x(2), blocks()),
+          std::pair(n_.x(3), zeros_per_row())}) {
+      check.That(!input || !Differ(Product(input.shape()), rows_ * per_row),
+                 Text("its attributes need ", rows_ * per_row, " elements in an input that is ",
+                      input ? ToString(input.type()) : ""));
+    }
+    check.That(n_.x(1).dtype() == DType::kUint8, "its input B must be uint8");
+    return check.failed() ? check.Refusal()[0] : Value();
+  }
+
+  // Gives `use` one tile of rows after the other, as floats. Each is unpacked only once the result
+  // for the last exists, and the first once the node's input does. So no runtime takes the floats
+  // for constants, or holds two tiles.
+  void ForEachTile(const std::function<Value(Value tile, int64_t first, int64_t end)>& use) const {
+    constexpr int64_t kTileElements = int64_t{1} << 23U;
+    constexpr int64_t kMostTiles = 256;
+    const int64_t tiles =
+        std::min((rows_ - 1) / std::max<int64_t>(kTileElements / columns_, 1) + 1, kMostTiles);
+    Value signal = n_.x();
+    for (int64_t index = 0; index < tiles; ++index) {
+      const int64_t first = rows_ * index / tiles;
+      const int64_t end = rows_ * (index + 1) / tiles;
+      const Value chosen =
+          Iota(n_.builder().Index(end - first)) + After(n_.builder().Index(first), signal);
+      signal = use(Unpacked(chosen, end - first), first, end);
+    }
+  }
+
+ private:
+  int64_t blocks() const { return (columns_ + block_size_ - 1) / block_size_; }
+  int64_t row_bytes() const { return blocks() * block_size_ * bits_ / 8; }
+  bool packs_zeros() const { return n_.x(3) && !IsFloat(n_.x(3).dtype()); }
+  int64_t zeros_per_row() const { return packs_zeros() ? (blocks() * bits_ + 7) / 8 : blocks(); }
+
+  // The Gather comes first, since a runtime would fold anything else into a copy of the weight.
+  Value RowsOf(Value stored, Value chosen, int64_t per_row) const {
+    if (stored.rank() > 1 && stored.dim(0).Is(rows_)) return Gather(stored, chosen);
+    return Gather(Flat(stored),
+                  Unsqueeze(chosen * per_row, {1}) + Iota(n_.builder().Index(per_row)));
+  }
+
+  Value Unpacked(Value chosen, int64_t rows) const {
+    const auto by_block = [&](Value x) {
+      return Reshape(Cast(x, DType::kFloat32), {rows, blocks(), 1});
+    };
+    Value scales = by_block(RowsOf(n_.x(2), chosen, blocks()));
+    Value zeros = n_.builder().Scalar(1 << (bits_ - 1), DType::kFloat32);
+    if (n_.x(3)) {
+      zeros = RowsOf(n_.x(3), chosen, zeros_per_row());
+      if (packs_zeros())
+        zeros = FirstColumns(Unpack(zeros, rows, zeros_per_row(), bits_), blocks());
+      zeros = by_block(zeros);
+    }
+    Value levels = Unpack(RowsOf(n_.x(1), chosen, row_bytes()), rows, row_bytes(), bits_);
+    if (n_.x(4)) {
+      // Each column names its block, so it is as if it were one of its own.
+      const Value block_of_column = Slice(n_.x(4), 0, 0, columns_);
+      levels = Reshape(FirstColumns(levels, columns_), {rows, columns_, 1});
+      scales = Gather(scales, block_of_column, 1);
+      if (n_.x(3)) zeros = Gather(zeros, block_of_column, 1);
+    } else {
+      levels = Reshape(levels, {rows, blocks(), block_size_});
+    }
+    const Value matrix =
+        Reshape((levels - zeros) * scales, {rows, n_.x(4) ? columns_ : blocks() * block_size_});
+    return Cast(FirstColumns(matrix, columns_), n_.x().dtype());
+  }
+
+  const NodeView& n_;
+  int64_t rows_ = n_.Int("N");
+  int64_t columns_ = n_.Int("K");
+  int64_t bits_ = n_.Int("bits", 4);
+  int64_t block_size_ = n_.Int("block_size");
+};
+
 }  // namespace
 
-Value UnpackedMatrix(const NodeView& n) {
-  const int64_t rows = n.Int("N");
-  const int64_t columns = n.Int("K");
-  const int64_t bits = n.Int("bits", 4);
-  const int64_t block_size = n.Int("block_size");
-  NodeCheck check(n);
-  check
-      .Inputs(3, {{"A", {}},
-                  {"B", {1, 2, 3}},
-                  {"scales", {1, 2}},
-                  {"zero_points", {1, 2}},
-                  {"g_idx", {1}},
-                  {"bias", {1}}})
-      .OnlyAttributes({"K", "N", "bits", "block_size", "accuracy_level", "weight_prepacked"})
-      .Unset({"weight_prepacked"})
-      .Positive("K")
-      .Positive("N")
-      .Positive("block_size")
-      .That(bits == 2 || bits == 4 || bits == 8, "its attribute 'bits' must be 2, 4 or 8")
-      .That(block_size % 8 == 0, "its block_size must be a multiple of 8");
-  if (check.failed()) return check.Refusal()[0];
+Value PackedProduct(const NodeView& n) {
+  const PackedMatrix matrix(n);
+  if (const Value fault = matrix.Check()) return fault;
+  Values parts;
+  matrix.ForEachTile([&](Value tile, int64_t /*first*/, int64_t /*end*/) {
+    return parts.emplace_back(MatMul(n.x(), Transpose(tile, {1, 0})));
+  });
+  return n.x(5) ? Concat(parts, -1) + n.x(5) : Concat(parts, -1);
+}
 
-  const int64_t blocks = (columns + block_size - 1) / block_size;
-  const int64_t row_bytes = blocks * block_size * bits / 8;
-  const Value zero_points = n.x(3);
-  const bool packs_zeros = zero_points && !IsFloat(zero_points.dtype());
-  const int64_t zeros_per_row = packs_zeros ? (blocks * bits + 7) / 8 : blocks;
-  for (const auto& [input, per_row] : {std::pair(n.x(1), row_bytes), std::pair(n.x(2), blocks),
-                                       std::pair(zero_points, zeros_per_row)}) {
-    check.That(!input || !Differ(Product(input.shape()), rows * per_row),
-               Text("its attributes need ", rows * per_row, " elements in an input that is ",
-                    input ? ToString(input.type()) : ""));
-  }
-  check.That(n.x(1).dtype() == DType::kUint8, "its input B must be uint8");
-  if (check.failed()) return check.Refusal()[0];
-
-  const auto by_block = [&](Value x) {
-    return Reshape(Cast(x, DType::kFloat32), {rows, blocks, 1});
-  };
-  Value scales = by_block(n.x(2));
-  Value zeros = n.builder().Scalar(1 << (bits - 1), DType::kFloat32);
-  if (zero_points) {
-    zeros =
-        by_block(packs_zeros ? FirstColumns(Unpack(zero_points, rows, zeros_per_row, bits), blocks)
-                             : zero_points);
-  }
-  Value levels = Unpack(n.x(1), rows, row_bytes, bits);
-  if (n.x(4)) {
-    // Each column names its block, so it is as if it were one of its own.
-    const Value block_of_column = Slice(n.x(4), 0, 0, columns);
-    levels = Reshape(FirstColumns(levels, columns), {rows, columns, 1});
-    scales = Gather(scales, block_of_column, 1);
-    if (zero_points) zeros = Gather(zeros, block_of_column, 1);
-  } else {
-    levels = Reshape(levels, {rows, blocks, block_size});
-  }
-  const Value matrix =
-      Reshape((levels - zeros) * scales, {rows, n.x(4) ? columns : blocks * block_size});
-  return Cast(FirstColumns(matrix, columns), n.x().dtype());
+Value PackedProductGradient(const NodeView& n) {
+  const PackedMatrix matrix(n);
+  if (const Value fault = matrix.Check()) return fault;
+  Value sum;
+  matrix.ForEachTile([&](Value tile, int64_t first, int64_t end) {
+    const Value part = Widen(MatMul(Slice(n.x(), -1, first, end), tile));
+    return sum = sum ? sum + part : part;
+  });
+  return Cast(sum, n.x().dtype());
 }
 
 Value UnpackedRows(const NodeView& n) {

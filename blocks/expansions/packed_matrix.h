@@ -8,8 +8,12 @@
 
 namespace onnxgrad {
 
-// Checks the node and computes its weight as [N, K] floats, with operators of opset 18.
-Value UnpackedMatrix(const NodeView& n);
+// Checks a MatMulNBits and computes its output with operators of opset 18. The weight is floats
+// only while its product runs, and a large one only a tile at a time.
+Value PackedProduct(const NodeView& n);
+
+// The gradient of that node's input, from a node that has the output's gradient in its place.
+Value PackedProductGradient(const NodeView& n);
 
 // Checks a GatherBlockQuantized and computes its output. It unpacks only the rows that it takes.
 Value UnpackedRows(const NodeView& n);

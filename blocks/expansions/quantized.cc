@@ -135,12 +135,6 @@ Values ExpandDynamicQuantizeMatMul(const NodeView& n) {
   return {ScaledProduct(a[0], n.x(1), a[2], n.x(3), a[1] * n.x(2), n.x(4))};
 }
 
-Values ExpandMatMulNBits(const NodeView& n) {
-  const Value matrix = UnpackedMatrix(n);
-  const Value y = MatMul(n.x(), Transpose(matrix, {1, 0}));
-  return {n.x(5) ? y + n.x(5) : y};
-}
-
 Values AsStandard(const NodeView& n) {
   return {Op(n.op_type(), {n.x(0), n.x(1), n.x(2)}, n.attributes())};
 }
@@ -168,7 +162,12 @@ void AddQuantizedExpansions(Expansions& table) {
   table[{kMicrosoftDomain, "DynamicQuantizeLSTM"}] = ExpandDynamicQuantizeLstm;
   table[{kMicrosoftDomain, "QuantizeLinear"}] = AsStandard;
   table[{kMicrosoftDomain, "DequantizeLinear"}] = AsStandard;
-  table[{kMicrosoftDomain, "MatMulNBits"}] = ExpandMatMulNBits;
+  table[{kMicrosoftDomain, "MatMulNBits"}] = [](const NodeView& n) {
+    return Values{PackedProduct(n)};
+  };
+  table[{kInternalDomain, "TiledPackedGrad"}] = [](const NodeView& n) {
+    return Values{PackedProductGradient(n)};
+  };
   table[{kMicrosoftDomain, "GatherBlockQuantized"}] = [](const NodeView& n) {
     return Values{UnpackedRows(n)};
   };

@@ -60,6 +60,7 @@ struct Report {
   std::vector<std::string> warnings;
   std::string loss_note;         // How the loss deals with a model that ends in probabilities.
   std::vector<Entry> quantized;  // Weights that are stored as integers; the note tells how.
+  std::string memory_plan;       // What the backward pass rebuilds, in words; empty for nothing.
 };
 
 absl::StatusOr<Report> GenerateArtifacts(const std::filesystem::path& model,

@@ -5,6 +5,7 @@
 #define ONNXGRAD_CONVERT_H_
 
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <utility>
@@ -32,6 +33,9 @@ struct ConvertedModel {
 absl::StatusOr<std::optional<ConvertedModel>> ConvertToStandard(
     const std::filesystem::path& path,
     const std::vector<std::pair<std::string, Type>>& trainable = {});
+
+// A model's metadata_props. Its weights are not read.
+absl::StatusOr<std::map<std::string, std::string>> ReadMetadata(const std::filesystem::path& path);
 
 }  // namespace onnxgrad
 #pragma GCC visibility pop

@@ -60,6 +60,14 @@ std::string SpellingOf(Choice choice) {
   return "";
 }
 
+// A number of bytes.
+struct MemorySize {
+  uint64_t count = 0;
+};
+
+// Reads such as "800MiB", "1.5 GB" or "2G". kB, MB and GB are powers of 1000, all others of 1024.
+absl::StatusOr<MemorySize> ParseMemorySize(const std::string& text);
+
 struct Options {
   Target target = Target::kOrt;
 
@@ -125,6 +133,9 @@ struct Options {
   std::optional<double> delta;  // Of LossType::kHuber.
 
   bool no_cache = false;  // Trains a decoder on whole sequences, without its key-value cache.
+
+  // Takes the fastest plan for which Report::step_memory is at most this.
+  std::optional<MemorySize> memory_budget;
 };
 
 // The numbers that an option takes, with both ends included.
@@ -169,6 +180,8 @@ void ForEachOption(const auto& visit) {
   add(&O::opset, "opset", "--opset", "Default: the model's; at least 18, for ort at most 21");
   add(&O::recompute, "recompute", "--recompute",
       "Saves memory: the backward pass rebuilds activations");
+  add(&O::memory_budget, "memory_budget", "--memory-budget",
+      "Rebuilds as little as fits, such as 800MiB; needs --dim", "SIZE");
   add(&O::step_model, "step_model", "--step-model",
       "Also writes forward, backward and update as one graph (target standard)");
   add(&O::no_fuse, "no_fuse", "--no-fuse", "Leaves out fused vendor kernels (target ort)");

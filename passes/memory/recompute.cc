@@ -7,7 +7,6 @@
 #include "blocks/barrier.h"
 #include "ir/rewrite.h"
 #include "ir/schedule.h"
-#include "passes/memory/recompute_plan.h"
 
 namespace onnxgrad {
 namespace {
@@ -107,15 +106,15 @@ class Recomputation {
 
 }  // namespace
 
-Values Recompute(Arena& arena, const Values& roots, const Values& forward, bool activations) {
+Values Recompute(Arena& arena, const Values& roots, const Values& forward, Rebuilt rebuilt) {
   NodeSet chosen = ChooseDequantizations(TopologicalOrder(forward, nullptr));
-  if (chosen.empty() && !activations) return roots;
+  if (chosen.empty() && rebuilt == Rebuilt::kNothing) return roots;
   const std::vector<const Node*> forward_nodes = ExecutionOrder(forward);
   const NodeSet in_forward(forward_nodes.begin(), forward_nodes.end());
   std::vector<const Node*> backward_nodes = ExecutionOrder(roots);
   std::erase_if(backward_nodes, [&](const Node* node) { return in_forward.contains(node); });
 
-  if (activations) chosen.merge(ChooseRecomputed(forward_nodes, backward_nodes));
+  chosen.merge(ChooseRecomputed(forward_nodes, backward_nodes, rebuilt));
   Recomputation recomputation(arena, std::move(chosen));
   Rewriter rewriter(arena, [&](const Node& node, const Node& original) {
     return node.scope == nullptr ? std::optional(recomputation.Visit(node, original))

@@ -4,15 +4,13 @@
 #define ONNXGRAD_PASSES_MEMORY_RECOMPUTE_H_
 
 #include "ir/graph.h"
+#include "passes/memory/recompute_plan.h"
 
 namespace onnxgrad {
 
-// `forward` are the roots that the forward pass computes. Runs last, since merging equal nodes
-// would undo it.
-//
-// Large quantized weights are always dequantized again, as their floats would outweigh the model.
-// Without `activations`, nothing else is rebuilt.
-Values Recompute(Arena& arena, const Values& roots, const Values& forward, bool activations);
+// `forward` are the roots that the forward pass computes. Large quantized weights are always
+// dequantized again, as their floats would outweigh the model.
+Values Recompute(Arena& arena, const Values& roots, const Values& forward, Rebuilt rebuilt);
 
 }  // namespace onnxgrad
 

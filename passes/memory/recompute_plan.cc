@@ -1,11 +1,13 @@
 #include "passes/memory/recompute_plan.h"
 
 #include <algorithm>
-#include <cmath>
+#include <numbers>
+#include <numeric>
 
 #include "absl/container/flat_hash_map.h"
 #include "base/dim.h"
 #include "base/dtype.h"
+#include "blocks/tiles.h"
 #include "ir/schema.h"
 #include "passes/memory/footprint.h"
 
@@ -29,14 +31,16 @@ bool IsRepeatable(const Node& node) {
   const auto is_plain = [](Value output) {
     return IsTensor(output.type()) && !output.def()->contents;
   };
+  if (IsTiled(node)) return true;
   const bool updates = node.Is("BatchNormalization") && node.outputs.size() > 1;
   return node.domain.empty() && node.outputs[0].arena()->schemas().Find(node) != nullptr &&
          !IsRandom(node) && !updates && Subgraphs(node).empty() && !node.Is("Shape") &&
          !node.Is("Size") && std::ranges::all_of(node.outputs, is_plain);
 }
 
-// A layer with weights costs much time for the memory that its output takes. Attention's products,
-// between two activations, are the opposite. So is an adapter's, which widens a few columns.
+// A layer with weights costs much time for the memory that its output takes. So does tiled
+// attention. A product of two activations is the opposite, and so is an adapter's, which widens a
+// few columns.
 bool IsCostly(const Node& node, const ValueSet& from_weights_alone) {
   constexpr int64_t kNarrow = 64;
   if (node.Is("MatMul") || node.Is("Gemm")) {
@@ -44,22 +48,33 @@ bool IsCostly(const Node& node, const ValueSet& from_weights_alone) {
            !AtMost(node.inputs[0].dim(-1),
                    std::min(kNarrow, node.outputs[0].dim(-1).constant().value_or(0) / 4));
   }
-  return node.Is("Conv") || node.Is("ConvTranspose") || node.Is("Einsum") || node.Is("LSTM") ||
-         node.Is("GRU") || node.Is("RNN");
+  return IsTiled(node) || node.Is("Conv") || node.Is("ConvTranspose") || node.Is("Einsum") ||
+         node.Is("LSTM") || node.Is("GRU") || node.Is("RNN");
 }
 
 class Planner {
  public:
-  Planner(const Nodes& forward, const Nodes& backward) : forward_(forward), backward_(backward) {
+  Planner(const Nodes& forward, const Nodes& backward) : forward_(forward) {
     for (const Node* node : forward) {
+      const size_t place = places_.size();
+      places_[node] = place;
       bool is_fixed = !IsRandom(*node);
       for (const Value input : Dependencies(*node)) {
         if (input.def()->tensor != nullptr) from_weights_alone_.insert(input.def());
         is_fixed &= from_weights_alone_.contains(input.def());
         ++readers_[input.def()];
+        last_reads_[input.def()] = place;
       }
       if (!is_fixed) continue;
       for (const Value output : node->outputs) from_weights_alone_.insert(output.def());
+    }
+    for (const Node* node : backward) {
+      for (Value value : Dependencies(*node)) {
+        if (places_.contains(Producer(value))) wanted_.push_back(value);
+        while (Producer(value) != nullptr && IsView(*Producer(value)))
+          value = Producer(value)->inputs[0];
+        needed_.insert(value.def());
+      }
     }
     // What follows the last layer is needed again at once.
     const auto is_costly = [this](const Node* node) {
@@ -86,53 +101,94 @@ class Planner {
     });
   }
 
-  // Cuts n layers into sqrt(n) stretches of like memory, and keeps what passes between them.
-  NodeSet Stretches() const {
-    double total = 0;
-    double layers = 1;
-    std::vector<double> before;
-    for (const Node* node : forward_) {
-      before.push_back(total);
-      if (!IsView(*node) && !from_weights_alone_.contains(node->outputs[0].def()))
-        total += NominalBytes(node->outputs[0]);
-      layers += IsCostly(*node, from_weights_alone_) ? 1 : 0;
-    }
-    const double length = std::max(total / std::ceil(std::sqrt(layers)), 1.0);
-    absl::flat_hash_map<const Node*, double> stretch_of;
-    NodeSet crossing;
+  // Cuts the forward pass where the least passes, such as between two layers, and keeps only that.
+  // The backward pass needs at most `most_bytes` from each stretch.
+  NodeSet Stretches(double most_bytes) const {
+    std::vector<double> passing(forward_.size() + 1);  // To this node, or to later ones.
     for (size_t i = 0; i < forward_.size(); ++i) {
-      const double stretch = stretch_of[forward_[i]] = std::floor(before[i] / length);
-      for (const Value input : Dependencies(*forward_[i])) {
-        const Node* producer = Producer(input);
-        if (producer != nullptr && stretch_of[producer] != stretch) crossing.insert(producer);
+      for (const Value output : forward_[i]->outputs) {
+        if (!last_reads_.contains(output.def())) continue;
+        passing[i + 1] += Bytes(output);
+        passing[last_reads_.at(output.def()) + 1] -= Bytes(output);
       }
     }
-    return Choose([&](size_t index) { return crossing.contains(forward_[index]); });
+    std::partial_sum(passing.begin(), passing.end(), passing.begin());
+
+    std::vector<size_t> ends;  // Of each node's stretch.
+    while (ends.size() < end_) {
+      size_t next = ends.size() + 1;
+      size_t cut = next;
+      // A narrow place counts only in the second half, or stretches could be very short.
+      for (double bytes = NeededBytes(*forward_[ends.size()]); next < end_;) {
+        const bool is_early = bytes < most_bytes / 2;
+        bytes += NeededBytes(*forward_[next]);
+        if (bytes > most_bytes) break;
+        ++next;
+        if (is_early || passing[next] <= passing[cut]) cut = next;
+      }
+      ends.resize(next >= end_ ? end_ : cut, next >= end_ ? end_ : cut);
+    }
+    return Choose([&](size_t index) {
+      return std::ranges::any_of(forward_[index]->outputs, [&](Value output) {
+        return last_reads_.contains(output.def()) && last_reads_.at(output.def()) >= ends[index];
+      });
+    });
   }
 
-  // The activations that wait for the backward pass if `recomputed` are run again.
+  // What is kept for the backward pass, and the most that it rebuilds in one go.
+  double PeakBytes(const NodeSet& recomputed) const {
+    std::vector<size_t> parents(forward_.size());
+    std::iota(parents.begin(), parents.end(), 0);
+    const auto root_of = [&parents](size_t place) {
+      while (parents[place] != place) place = parents[place] = parents[parents[place]];
+      return place;
+    };
+    std::vector<double> bytes(forward_.size());  // Of each connected group, at its last node.
+    double most = 0;
+    for (size_t i = 0; i < forward_.size(); ++i) {
+      if (!recomputed.contains(forward_[i])) continue;
+      bytes[i] = NeededBytes(*forward_[i]);
+      for (const Value input : forward_[i]->inputs) {
+        if (!recomputed.contains(Producer(input))) continue;
+        const size_t group = root_of(places_.at(Producer(input)));
+        if (group != i) bytes[i] += bytes[group];
+        parents[group] = i;
+      }
+      most = std::max(most, bytes[i]);
+    }
+    return KeptBytes(recomputed) + most;
+  }
+
+ private:
+  double Bytes(Value value) const {
+    return from_weights_alone_.contains(value.def()) ? 0 : NominalBytes(value);
+  }
+
+  double NeededBytes(const Node& node) const {
+    double bytes = 0;
+    for (const Value output : node.outputs)
+      bytes += needed_.contains(output.def()) ? Bytes(output) : 0;
+    return bytes;
+  }
+
   double KeptBytes(const NodeSet& recomputed) const {
-    const NodeSet in_forward(forward_.begin(), forward_.end());
-    Values pending;
-    for (const Node* node : backward_)
-      std::ranges::copy(Dependencies(*node), std::back_inserter(pending));
+    Values pending = wanted_;
     ValueSet seen;
     double bytes = 0;
     while (!pending.empty()) {
       const Value value = pending.back();
       pending.pop_back();
       const Node* node = Producer(value);
-      if (!in_forward.contains(node) || !seen.insert(value.def()).second) continue;
+      if (!places_.contains(node) || !seen.insert(value.def()).second) continue;
       if (recomputed.contains(node) || IsView(*node)) {
         std::ranges::copy(Dependencies(*node), std::back_inserter(pending));
-      } else if (!from_weights_alone_.contains(value.def())) {
-        bytes += NominalBytes(value);
+      } else {
+        bytes += Bytes(value);
       }
     }
     return bytes;
   }
 
- private:
   NodeSet Choose(const std::function<bool(size_t)>& keeps) const {
     NodeSet chosen;
     const auto is_chosen = [&](Value input) { return chosen.contains(Producer(input)); };
@@ -152,7 +208,10 @@ class Planner {
   }
 
   const Nodes& forward_;
-  const Nodes& backward_;
+  absl::flat_hash_map<const Node*, size_t> places_;
+  Values wanted_;    // What the backward pass reads.
+  ValueSet needed_;  // The same, with each view replaced by what it shows.
+  absl::flat_hash_map<const ValueDef*, size_t> last_reads_;
   ValueSet from_weights_alone_;
   absl::flat_hash_map<const ValueDef*, size_t> readers_;
   size_t end_ = 0;
@@ -183,13 +242,24 @@ NodeSet ChooseDequantizations(const Nodes& forward) {
   return chosen;
 }
 
-NodeSet ChooseRecomputed(const Nodes& forward, const Nodes& backward) {
+NodeSet ChooseRecomputed(const Nodes& forward, const Nodes& backward, Rebuilt rebuilt) {
+  if (rebuilt == Rebuilt::kNothing) return {};
   const Planner planner(forward, backward);
-  NodeSet cheap = planner.CheapNodes();
-  const double kept = planner.KeptBytes(cheap);
-  if (kept <= planner.KeptBytes({}) / 2) return cheap;
-  NodeSet stretches = planner.Stretches();
-  return planner.KeptBytes(stretches) < kept ? stretches : cheap;
+  NodeSet best = planner.CheapNodes();
+  if (rebuilt == Rebuilt::kCheapNodes) return best;
+  // Stretches run the whole forward pass again, so they must gain clearly.
+  constexpr double kClearGain = 0.75;
+  constexpr int kLengths = 20;
+  double least = planner.PeakBytes(best) * kClearGain;
+  double most_bytes = planner.PeakBytes({});
+  for (int i = 0; i < kLengths; ++i) {
+    NodeSet stretches = planner.Stretches(most_bytes /= std::numbers::sqrt2);
+    if (const double peak = planner.PeakBytes(stretches); peak < least) {
+      least = peak;
+      best = std::move(stretches);
+    }
+  }
+  return best;
 }
 
 }  // namespace onnxgrad

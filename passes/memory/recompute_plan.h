@@ -12,13 +12,20 @@ namespace onnxgrad {
 
 using NodeSet = absl::flat_hash_set<const Node*>;
 
+// What the backward pass computes again, from the fastest to the smallest.
+enum class Rebuilt : uint8_t {
+  kNothing,
+  kCheapNodes,  // What lies between the layers with weights.
+  kLayers,      // Whole layers from their inputs, where that saves more.
+};
+
 // Whether a value is worth the trouble: a float tensor that is computed or fed, and is no scalar.
 bool IsActivation(Value value);
 
 // The nodes of `forward` to run again. Each reads an activation, or the result of another of them.
 // Both lists are in the order of execution.
 NodeSet ChooseRecomputed(const std::vector<const Node*>& forward,
-                         const std::vector<const Node*>& backward);
+                         const std::vector<const Node*>& backward, Rebuilt rebuilt);
 
 // The nodes that turn large quantized weights into floats.
 NodeSet ChooseDequantizations(const std::vector<const Node*>& forward);

@@ -114,6 +114,11 @@ Field ContentOf(const std::optional<Field>& field);
 // Options get their fields from ForEachOption, and Python the tables by which it converts
 // arguments.
 void BindOptions(py::module_& module) {
+  py::class_<MemorySize>(module, "MemorySize").def(py::init([](const std::string& text) {
+    const absl::StatusOr<MemorySize> size = ParseMemorySize(text);
+    if (!size.ok()) Raise(size.status());
+    return *size;
+  }));
   py::class_<Options> options(module, "Options");
   options.def(py::init<>());
   py::dict choices;
@@ -178,6 +183,7 @@ void BindReport(py::module_& module) {
       .def_readonly("constants", &Report::constants)
       .def_readonly("quantized", &Report::quantized)
       .def_readonly("step_memory", &Report::step_memory)
+      .def_readonly("memory_plan", &Report::memory_plan)
       .def_readonly("files", &Report::files)
       .def_readonly("referenced_files", &Report::referenced_files)
       .def_property_readonly("warnings", [](const Report& self) { return Reworded(self.warnings); })

@@ -60,6 +60,11 @@ void BindTrainedModels(py::module_& module) {
       .def_property_readonly("warnings",
                              [](const ExportReport& self) { return Reworded(self.warnings); });
   module.def("convert_to_standard", &Convert);
+  module.def("read_metadata", [](const fs::path& path, const std::string& key) {
+    auto metadata = ReadMetadata(path);
+    if (!metadata.ok()) Raise(metadata.status());
+    return Decode((*metadata)[key]);
+  });
   module.def("export_model", &Export);
 }
 

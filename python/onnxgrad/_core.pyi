@@ -264,11 +264,15 @@ class Report:
     constants: list[Entry]
     quantized: list[Entry]
     step_memory: int | None
+    memory_plan: str
     files: list[File]
     referenced_files: list[File]
     warnings: list[str]
 
 # The fields of these two are set by name, through _arguments.assign.
+class MemorySize:
+    def __init__(self, text: str) -> None: ...
+
 class Options: ...
 class ShapeOptions: ...
 
@@ -364,6 +368,7 @@ class ExportReport:
     files: list[Report.File]
     warnings: list[str]
 
+def read_metadata(path: Path, key: str) -> str: ...
 def convert_to_standard(
     path: Path, trainable: Sequence[tuple[str, Type]], /
 ) -> tuple[bytes, Path | None] | None: ...

@@ -83,6 +83,7 @@ def generate_artifacts(
     lora_alpha: float | None = None,
     seed: int | None = None,
     recompute: bool = False,
+    memory_budget: int | str | None = None,
     step_model: bool = False,
     no_fuse: bool = False,
     dry_run: bool = False,
@@ -177,6 +178,8 @@ def _as_fields(arguments: Mapping[str, Any]) -> dict[str, Any]:
             value = [value]
         if name == "dim" and not isinstance(value, Mapping):
             raise wrong_type("dim", 'a mapping such as {"batch": 8}', value)
+        if name == "memory_budget":
+            value = _core.MemorySize(str(value))
         if name in _core.CHOICES:
             value = choice(name, value, _core.CHOICES[name])
         elif name in _core.LIST_OPTIONS:

@@ -175,8 +175,8 @@ TEST_F(Passes, RecomputationRunsActivationsAgain) {
   const Values forward = Read(Text("g (float[64, 64] x, float[64] w) => (y) {", nodes,
                                    " y = ReduceSum<keepdims = 0>(t", kLayers, ") }"));
   const Values roots = {forward[0], GradientOf("w", forward[0])};
-  EXPECT_EQ(CountOf("Sin", Recompute(arena, roots, forward, /*activations=*/false)), kLayers);
-  EXPECT_GT(CountOf("Sin", Recompute(arena, roots, forward, /*activations=*/true)), kLayers);
+  EXPECT_EQ(CountOf("Sin", Recompute(arena, roots, forward, Rebuilt::kNothing)), kLayers);
+  EXPECT_GT(CountOf("Sin", Recompute(arena, roots, forward, Rebuilt::kLayers)), kLayers);
 }
 
 TEST_F(Passes, ThePeakCountsWhatIsAliveTogether) {

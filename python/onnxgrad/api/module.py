@@ -60,6 +60,7 @@ class Module:
         self._options = session_options
         providers = as_list("providers", providers) or providers_for(self._device)
         check_providers([*providers, *providers_for(self._device)])
+        self._providers = providers
 
         path = as_path("train_model_uri", train_model_uri)
         self._stored = set(state.parameters._by_name) | _stored_by_manifest(path)
@@ -82,19 +83,15 @@ class Module:
         self._overwrites_gradients = True
         self._is_loaded = False
 
-        self._eval_path = self._eval_step = None
+        self._eval_path = None
         if eval_model_uri is not None:
             self._eval_path = as_path("eval_model_uri", eval_model_uri).absolute()
-            session = open_session(self._eval_path, self._options, providers)
-            if metadata_of(session, _core.ORIGIN_KEY) != metadata_of(
-                self._session, _core.ORIGIN_KEY
-            ):
+            origin = _core.read_metadata(self._eval_path, _core.ORIGIN_KEY)
+            if origin != metadata_of(self._session, _core.ORIGIN_KEY):
                 raise ModelError(
                     "eval_model_uri has other frozen weights or adapters than train_model_uri. "
                     "Give the two models of one set of artifacts."
                 )
-            weights = {p.name: _allocated(p._data) for p in self._find_parameters(session)}
-            self._eval_step = BoundModel(session, weights, {})
 
     def __call__(self, *user_inputs: Any) -> Any:
         """Takes arrays or OrtValues in the order of `input_names()`.
@@ -193,11 +190,16 @@ class Module:
         return BoundModel(self._session, self._weights, writes | self._next_statistics)
 
     def _current(self) -> BoundModel:
-        if self.training:
-            return self._first_step
-        if self._eval_step is None:
+        return self._first_step if self.training else self._eval_step
+
+    @functools.cached_property
+    def _eval_step(self) -> BoundModel:
+        """Only those who evaluate pay for a second session."""
+        if self._eval_path is None:
             raise OptionError("eval mode needs the eval model. Pass eval_model_uri to the Module.")
-        return self._eval_step
+        session = open_session(self._eval_path, self._options, self._providers)
+        weights = {p.name: _allocated(p._data) for p in self._find_parameters(session)}
+        return BoundModel(session, weights, {})
 
     def _require_loaded(self) -> None:
         if not self._is_loaded:

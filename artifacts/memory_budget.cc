@@ -1,0 +1,69 @@
+#include "artifacts/memory_budget.h"
+
+#include <algorithm>
+#include <limits>
+#include <map>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "base/dim.h"
+
+namespace onnxgrad {
+namespace {
+
+bool Exceeds(std::optional<uint64_t> bytes, const Options& options) {
+  return bytes && options.memory_budget && *bytes > options.memory_budget->count;
+}
+
+}  // namespace
+
+absl::StatusOr<MemorySize> ParseMemorySize(const std::string& text) {
+  const std::map<std::string, double> units = {
+      {"", 1},         {"b", 1},      {"kb", 1e3},     {"mb", 1e6},   {"gb", 1e9},    {"k", 0x1p10},
+      {"kib", 0x1p10}, {"m", 0x1p20}, {"mib", 0x1p20}, {"g", 0x1p30}, {"gib", 0x1p30}};
+  const size_t end = std::min(text.find_first_not_of(" .0123456789"), text.size());
+  const auto unit = units.find(absl::AsciiStrToLower(absl::StripAsciiWhitespace(text.substr(end))));
+  double number = 0;
+  if (unit == units.end() || !absl::SimpleAtod(text.substr(0, end), &number) ||
+      number * unit->second >= 0x1p63)
+    return BadOption(Quote(text), " is not a size, such as 800MiB or 1.5GB");
+  return MemorySize{static_cast<uint64_t>(number * unit->second)};
+}
+
+absl::Status CheckMemoryBudget(Generation& g) {
+  if (!g.options.memory_budget) return absl::OkStatus();
+  if (Exceeds(g.report.step_memory, g.options)) return OverLimit("the plan does not fit");
+  if (g.report.step_memory) return absl::OkStatus();
+  std::string dims;
+  for (const std::string& name : g.model.dim_names) {
+    const auto has_it = [&name](const Port& port) {
+      return std::ranges::count(port.type.shape.value_or(Shape()), name, &Dim::ToString) > 0;
+    };
+    if (std::ranges::any_of(g.graphs.training.inputs, has_it))
+      dims += Text(" ", Quote(name + "=SIZE"));
+  }
+  return Refusal(
+      "--memory-budget needs the size of every tensor",
+      dims.empty()
+          ? ", but some depend on the data. For the least memory, give --recompute instead."
+          : Text(". Give --dim", dims, "."));
+}
+
+absl::Status TryMemoryPlans(const Options& options,
+                            const std::function<Attempt(Rebuilt)>& generate) {
+  if (!options.memory_budget)
+    return generate(options.recompute ? Rebuilt::kLayers : Rebuilt::kNothing).status;
+  uint64_t least = std::numeric_limits<uint64_t>::max();
+  for (const Rebuilt plan : {Rebuilt::kNothing, Rebuilt::kCheapNodes, Rebuilt::kLayers}) {
+    const Attempt attempt = generate(plan);
+    if (!Exceeds(attempt.step_memory, options)) return attempt.status;
+    least = std::min(least, attempt.step_memory.value_or(least));
+  }
+  constexpr uint64_t kMebibyte = 1U << 20U;
+  return OverLimit("no plan fits --memory-budget ", ByteCount(options.memory_budget->count),
+                   ": the least that a step needs is about ", ByteCount(least),
+                   ". Give --memory-budget ", (least + kMebibyte - 1) / kMebibyte,
+                   "MiB, make the batch or the sequence smaller, or train fewer parameters.");
+}
+
+}  // namespace onnxgrad
