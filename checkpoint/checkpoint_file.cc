@@ -12,19 +12,6 @@ namespace fs = std::filesystem;
 
 constexpr char kDataSuffix[] = ".data";
 
-absl::StatusOr<CheckpointFile> ReadEitherFormat(const Bytes& main, const fs::path& data_path) {
-  if (IsSafetensors(main)) {
-    ASSIGN_OR_RETURN(Checkpoint content, ReadSafetensors(main));
-    return CheckpointFile{CheckpointFormat::kSafetensors, std::move(content)};
-  }
-  std::optional<Bytes> data;
-  if (std::error_code absent; fs::exists(data_path, absent)) {
-    ASSIGN_OR_RETURN(data, Bytes::OfFile(data_path));
-  }
-  ASSIGN_OR_RETURN(Checkpoint content, ReadOrtCheckpoint(main, data));
-  return CheckpointFile{CheckpointFormat::kOrt, std::move(content)};
-}
-
 absl::StatusOr<TensorData> IntoMemory(const Tensor& tensor, const CheckpointOptions& options) {
   if (options.on_progress && !options.on_progress({"reading the checkpoint"})) {
     return absl::CancelledError("interrupted");
@@ -43,8 +30,10 @@ TensorPtr ViewOf(const TensorData& data) {
       Tensor{data.dtype, data.dims, Bytes::Generated(data.bytes.size(), kBlock, block)});
 }
 
-absl::Status Load(const fs::path& path, const CheckpointOptions& options, CheckpointState& state) {
-  ASSIGN_OR_RETURN(const CheckpointFile file, OpenCheckpoint(path));
+absl::Status Load(const absl::StatusOr<CheckpointFile>& opened, const CheckpointOptions& options,
+                  CheckpointState& state) {
+  RETURN_IF_ERROR(opened.status());
+  const CheckpointFile& file = *opened;
   state = {.format = file.format,
            .nominal = file.content.nominal,
            .optimizer = file.content.optimizer,
@@ -62,25 +51,44 @@ absl::Status Load(const fs::path& path, const CheckpointOptions& options, Checkp
   return absl::OkStatus();
 }
 
-absl::Status Save(const CheckpointState& state, const fs::path& given,
-                  const CheckpointOptions& options) {
-  const fs::path path = FollowLinks(given);
-  if (!path.has_filename()) return BadOption(Quote(path), " is a folder. Give a file's path.");
-  const std::string name = path.filename();
+// The main file comes last.
+absl::StatusOr<std::vector<OutputFile>> FilesOf(const CheckpointState& state,
+                                                const std::string& name, uint64_t inline_limit) {
   std::vector<OutputFile> files;
   if (state.format == CheckpointFormat::kSafetensors) {
     ASSIGN_OR_RETURN(Pieces content, WriteSafetensors(ViewOf(state)));
     files.push_back({name, std::move(content)});
-  } else {
-    const uint64_t limit = options.inline_limit.value_or(kOrtInlineLimit);
-    ASSIGN_OR_RETURN(OrtCheckpointFiles written, WriteOrtCheckpoint(ViewOf(state), limit));
-    if (written.data) files.push_back({name + kDataSuffix, *std::move(written.data)});
-    files.push_back({name, std::move(written.main)});
+    return files;
   }
+  ASSIGN_OR_RETURN(OrtCheckpointFiles written, WriteOrtCheckpoint(ViewOf(state), inline_limit));
+  if (written.data) files.push_back({name + kDataSuffix, *std::move(written.data)});
+  files.push_back({name, std::move(written.main)});
+  return files;
+}
+
+absl::Status Save(const CheckpointState& state, const fs::path& given,
+                  const CheckpointOptions& options) {
+  const fs::path path = FollowLinks(given);
+  if (!path.has_filename()) return BadOption(Quote(path), " is a folder. Give a file's path.");
+  ASSIGN_OR_RETURN(const std::vector<OutputFile> files,
+                   FilesOf(state, path.filename(), options.inline_limit.value_or(kOrtInlineLimit)));
   return WriteOutputFolder(path.parent_path(), files, options.on_progress);
 }
 
 }  // namespace
+
+absl::StatusOr<CheckpointFile> ReadCheckpoint(const Bytes& main, const fs::path& data_path) {
+  if (IsSafetensors(main)) {
+    ASSIGN_OR_RETURN(Checkpoint content, ReadSafetensors(main));
+    return CheckpointFile{CheckpointFormat::kSafetensors, std::move(content)};
+  }
+  std::optional<Bytes> data;
+  if (std::error_code absent; fs::exists(data_path, absent)) {
+    ASSIGN_OR_RETURN(data, Bytes::OfFile(data_path));
+  }
+  ASSIGN_OR_RETURN(Checkpoint content, ReadOrtCheckpoint(main, data));
+  return CheckpointFile{CheckpointFormat::kOrt, std::move(content)};
+}
 
 absl::StatusOr<CheckpointFile> OpenCheckpoint(const fs::path& path) {
   fs::path main_path = FollowLinks(path);
@@ -97,7 +105,7 @@ absl::StatusOr<CheckpointFile> OpenCheckpoint(const fs::path& path) {
     if (fs::exists(SetAside(data_path), absent)) data_path = SetAside(data_path);
   }
   ASSIGN_OR_RETURN(const Bytes main, Bytes::OfFile(main_path));
-  absl::StatusOr<CheckpointFile> file = ReadEitherFormat(main, data_path);
+  absl::StatusOr<CheckpointFile> file = ReadCheckpoint(main, data_path);
   if (file.ok()) return file;
   return absl::Status(file.status().code(), Text(Quote(path), ": ", file.status().message()));
 }
@@ -121,8 +129,27 @@ Checkpoint ViewOf(const CheckpointState& state) {
 absl::StatusOr<CheckpointState> LoadCheckpoint(const fs::path& path,
                                                const CheckpointOptions& options) {
   CheckpointState state;
-  RETURN_IF_ERROR(Guarded([&] { return Load(path, options, state); }));
+  RETURN_IF_ERROR(Guarded([&] { return Load(OpenCheckpoint(path), options, state); }));
   return state;
+}
+
+absl::StatusOr<CheckpointState> LoadCheckpointFromBytes(std::string content) {
+  CheckpointState state;
+  const Bytes bytes(std::move(content));
+  RETURN_IF_ERROR(Guarded([&] { return Load(ReadCheckpoint(bytes), {}, state); }));
+  return state;
+}
+
+absl::StatusOr<std::string> SerializeCheckpoint(const CheckpointState& state) {
+  std::string content;
+  RETURN_IF_ERROR(Guarded([&]() -> absl::Status {
+    ASSIGN_OR_RETURN(const std::vector<OutputFile> files, FilesOf(state, "", kOrtInlineLimit));
+    if (files.size() > 1)
+      return OverLimit("in the format ort, this checkpoint takes two files. Use safetensors.");
+    ASSIGN_OR_RETURN(content, files[0].content.Read());
+    return absl::OkStatus();
+  }));
+  return content;
 }
 
 absl::Status SaveCheckpoint(const CheckpointState& state, const fs::path& path,

@@ -17,6 +17,10 @@ struct CheckpointFile {
 // The tensors stay on disk.
 absl::StatusOr<CheckpointFile> OpenCheckpoint(const std::filesystem::path& path);
 
+// The same for a file's content. A large checkpoint of format `ort` has a second file.
+absl::StatusOr<CheckpointFile> ReadCheckpoint(const Bytes& main,
+                                              const std::filesystem::path& data_path = {});
+
 // `state` must outlive the result.
 Checkpoint ViewOf(const CheckpointState& state);
 

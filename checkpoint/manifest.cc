@@ -225,21 +225,24 @@ std::string FormatEntries(const std::vector<Report::Entry>& entries) {
   return Write(entries).dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
 }
 
-absl::StatusOr<Manifest> ReadManifest(const std::filesystem::path& path) {
-  ASSIGN_OR_RETURN(const Bytes file, Bytes::OfFile(path));
-  ASSIGN_OR_RETURN(const std::string content, file.Read());
+absl::StatusOr<Manifest> ParseManifest(const std::string& text, const std::string& label) {
   try {
-    const Json json = Json::parse(content);
-    if (json.at("format_version").get<int>() > kFormatVersion) {
-      return BadFile(Quote(path), " was written by a newer onnxgrad. Upgrade this one.");
-    }
+    const Json json = Json::parse(text);
+    if (json.at("format_version").get<int>() > kFormatVersion)
+      return BadFile(label, " was written by a newer onnxgrad. Upgrade this one.");
     Manifest manifest;
     Read(json, manifest);
     return manifest;
   } catch (const std::exception& error) {
-    return BadFile(Quote(path), " is damaged, or is no manifest of these artifacts (",
+    return BadFile(label, " is damaged, or is no manifest of these artifacts (",
                    Printable(error.what()), "). Generate the artifacts again.");
   }
+}
+
+absl::StatusOr<Manifest> ReadManifest(const std::filesystem::path& path) {
+  ASSIGN_OR_RETURN(const Bytes file, Bytes::OfFile(path));
+  ASSIGN_OR_RETURN(const std::string content, file.Read());
+  return ParseManifest(content, Quote(path));
 }
 
 bool IsForeignManifest(const std::string& text) {

@@ -11,6 +11,9 @@ namespace onnxgrad {
 
 std::string FormatManifest(const Manifest& manifest);
 
+// `label` is what messages call the text.
+absl::StatusOr<Manifest> ParseManifest(const std::string& text, const std::string& label);
+
 // A JSON list, as the manifest has for its parameters.
 std::string FormatEntries(const std::vector<Report::Entry>& entries);
 

@@ -19,8 +19,9 @@ constexpr std::array kRoleNames = {
     "output",          "parameter",      "statistic",        "frozen",
     "gradient",        "input_gradient", "learning_rate",    "step",
     "optimizer_state", "next_parameter", "next_statistic",   "next_optimizer_state",
-    "gradient_buffer", "reset_flag",     "accumulated_flag", "updated_flag"};
-static_assert(kRoleNames.size() == static_cast<size_t>(Role::kUpdatedFlag) + 1);
+    "gradient_buffer", "reset_flag",     "accumulated_flag", "updated_flag",
+    "gradient_norm"};
+static_assert(kRoleNames.size() == static_cast<size_t>(Role::kGradientNorm) + 1);
 
 Json ToJson(const std::vector<PortInfo>& ports) {
   Json json = Json::object();

@@ -72,6 +72,10 @@ struct CheckpointOptions {
 absl::StatusOr<CheckpointState> LoadCheckpoint(const std::filesystem::path& path,
                                                const CheckpointOptions& options = {});
 
+// The same for the content of such a file, and the content that SaveCheckpoint would write.
+absl::StatusOr<CheckpointState> LoadCheckpointFromBytes(std::string content);
+absl::StatusOr<std::string> SerializeCheckpoint(const CheckpointState& state);
+
 // The key in each model's metadata_props under which it records what a checkpoint must agree with:
 // the adapters' scale, and fingerprints of the weights that do not train.
 inline constexpr char kOriginKey[] = "onnxgrad.origin";

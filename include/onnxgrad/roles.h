@@ -36,6 +36,7 @@ enum class Role : uint8_t {
   kResetFlag,
   kAccumulatedFlag,
   kUpdatedFlag,
+  kGradientNorm,
 };
 
 // As the manifest spells it: "next_parameter".

@@ -1,0 +1,22 @@
+// What every driver tells onnxruntime about the sessions that it opens.
+
+#ifndef ONNXGRAD_RUNTIME_H_
+#define ONNXGRAD_RUNTIME_H_
+
+#include <array>
+
+namespace onnxgrad {
+
+// Entries of the session's configuration that are "1", unless the user has set them.
+inline constexpr std::array kSessionSwitches = {
+    // The sessions take turns. By default, one's threads would spin while the next needs the cores.
+    "session.force_spinning_stop",
+    // Integer kernels round differently, and would replace other nodes in training than in eval.
+    "session.disable_quant_qdq",
+    // With that switch alone, quantized weights are unpacked on loading, and stay so.
+    "session.disable_qdq_constant_folding",
+};
+
+}  // namespace onnxgrad
+
+#endif  // ONNXGRAD_RUNTIME_H_
