@@ -21,6 +21,11 @@ std::vector<double> NumbersOf(const auto& /*no_number*/) { return {}; }
 std::vector<double> NumbersOf(const std::optional<std::pair<double, double>>& pair) {
   return pair ? std::vector{pair->first, pair->second} : std::vector<double>();
 }
+std::vector<double> NumbersOf(const std::map<std::string, double>& map) {
+  std::vector<double> numbers;
+  for (const auto& [name, number] : map) numbers.push_back(number);
+  return numbers;
+}
 template <typename Number>
   requires std::is_arithmetic_v<Number>
 std::vector<double> NumbersOf(const std::optional<Number>& number) {
@@ -81,7 +86,13 @@ void CheckRelevance(const Options& options, Faults& faults) {
 
   needs("--lora-rank", options.lora_rank.has_value(), !options.lora.empty(), "--lora");
   needs("--lora-alpha", options.lora_alpha.has_value(), !options.lora.empty(), "--lora");
-  needs("--seed", options.seed.has_value(), !options.lora.empty(), "--lora");
+  const bool has_head = options.new_head.has_value();
+  needs("--seed", options.seed.has_value(), !options.lora.empty() || has_head || options.custom_loss,
+        "--lora or --new-head");
+  needs("--head-input", !options.head_input.empty(), has_head, "--new-head");
+  needs("--pool", options.pool.has_value(), has_head || options.loss == LossType::kContrastive,
+        "--new-head or --loss contrastive");
+  needs("--checkpoint", !options.checkpoint.empty(), !options.adopt.empty(), "--adopt");
 
   needs("--memory-budget", options.memory_budget.has_value(), !options.recompute,
         "no --recompute, as it decides that itself");
@@ -91,6 +102,36 @@ void CheckRelevance(const Options& options, Faults& faults) {
         !optimizes && options.target == Target::kOrt, "--target ort and no other optimizer");
   needs("--step-model", options.step_model, optimizes, "an --optimizer");
   needs("--clip-grad-norm", options.clip_grad_norm.has_value(), optimizes, "an --optimizer");
+  needs("--lr-scale", !options.lr_scale.empty(), optimizes, "an --optimizer");
+  needs("--skip-nonfinite", options.skip_nonfinite, optimizes, "an --optimizer");
+  needs("--no-decay", !options.no_decay.empty(), built_in != OptimizerType::kNone,
+        "a built-in --optimizer");
+}
+
+// An adopted set has its loss, its optimizer and its parameters already.
+void CheckFitsAdoption(const Options& options, Faults& faults) {
+  if (options.adopt.empty()) return;
+  const auto refuse = [&faults](const std::string& what) {
+    faults.Add(BadOption(what, " does not go with --adopt, which keeps the set's own choices. To ",
+                         "change those, generate from the forward model."));
+  };
+  const Options usual;
+  ForEachOption([&](auto field, const OptionInfo& info) {
+    if (info.flag == nullptr ||
+        IsOneOf(info.keyword, {"adopt", "checkpoint", "artifact_directory", "target", "opset", "dim",
+                               "recompute", "step_model", "no_fuse", "prefix", "dry_run",
+                               "nominal_checkpoint"}))
+      return;
+    bool is_given = false;
+    if constexpr (requires { (options.*field).has_value(); }) {
+      is_given = (options.*field).has_value();
+    } else {
+      is_given = options.*field != usual.*field;
+    }
+    if (is_given) refuse(info.flag);
+  });
+  if (options.custom_loss || !options.loss_model.empty()) refuse("--loss");
+  if (options.update_rule || options.custom_optimizer) refuse("--optimizer");
 }
 
 void CheckTarget(const Options& options, Faults& faults) {
@@ -107,6 +148,11 @@ void CheckTarget(const Options& options, Faults& faults) {
     faults.Add(Refusal(
         "ONNX Runtime's training API has no place for a --step-model. Use --target standard."));
   }
+  if (is_ort && (!options.no_decay.empty() || !options.lr_scale.empty())) {
+    faults.Add(Refusal(
+        "ONNX Runtime's training API updates all parameters alike, so it has no place for ",
+        options.no_decay.empty() ? "--lr-scale" : "--no-decay", ". Use --target standard."));
+  }
   if (!is_ort && options.nominal_checkpoint) {
     faults.Add(Refusal(
         "--nominal-checkpoint is a format of ONNX Runtime's training API. It needs --target ort."));
@@ -120,6 +166,7 @@ absl::Status CheckOptions(const Options& options) {
   Faults faults;
   CheckRanges(options, faults);
   CheckRelevance(options, faults);
+  CheckFitsAdoption(options, faults);
   CheckTarget(options, faults);
   return faults.status();
 }

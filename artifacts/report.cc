@@ -72,6 +72,7 @@ std::string WeightRows(const char* title, const Entries& entries) {
 
 std::string FormatReport(const Report& report) {
   std::string text = Text("Target: ", SpellingOf(report.target), ", opset ", report.opset, "\n");
+  if (!report.head_note.empty()) text += Text("New head: ", report.head_note, "\n");
   text += Text("Loss: ", report.loss,
                report.class_axis ? Text(", class axis ", *report.class_axis) : "",
                report.loss_note.empty() ? "" : ", ", report.loss_note, "\n");

@@ -22,6 +22,12 @@ const std::map<std::string, AdamWMode>& AdamWModeNames() {
   return names;
 }
 
+const std::map<std::string, Pool>& PoolNames() {
+  static const auto& names =
+      *new std::map<std::string, Pool>{{"mean", Pool::kMean}, {"first", Pool::kFirst}};
+  return names;
+}
+
 std::string Version() { return ONNXGRAD_VERSION; }
 
 }  // namespace onnxgrad

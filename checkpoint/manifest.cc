@@ -175,6 +175,10 @@ void Read(const Json& json, Manifest& manifest) {
   if (json.contains("lora")) Read(json["lora"], manifest.lora);
   if (json.contains("adapters")) Read(json["adapters"], manifest.adapters);
   if (json.contains("stop_gradient")) json["stop_gradient"].get_to(manifest.stop_gradient);
+  if (json.contains("head")) Read(json["head"], manifest.head);
+  if (json.contains("no_decay")) json["no_decay"].get_to(manifest.no_decay);
+  if (json.contains("lr_scale")) json["lr_scale"].get_to(manifest.lr_scale);
+  manifest.free_batch = json.value("free_batch", false);
   if (json.contains("original"))
     manifest.original = {json["original"].value("path", ""), json["original"].at("fingerprint")};
   json.at("checkpoint").get_to(manifest.checkpoint);
@@ -207,6 +211,10 @@ std::string FormatManifest(const Manifest& manifest) {
   if (!manifest.lora.empty()) json["lora"] = Write(manifest.lora);
   if (!manifest.adapters.empty()) json["adapters"] = Write(manifest.adapters);
   if (!manifest.stop_gradient.empty()) json["stop_gradient"] = manifest.stop_gradient;
+  if (!manifest.head.empty()) json["head"] = Write(manifest.head);
+  if (!manifest.no_decay.empty()) json["no_decay"] = manifest.no_decay;
+  if (!manifest.lr_scale.empty()) json["lr_scale"] = manifest.lr_scale;
+  if (manifest.free_batch) json["free_batch"] = true;
   for (const auto& [key, list] : ParameterLists()) json["parameters"][key] = Write(manifest.*list);
   for (const auto& [kind, model] : manifest.models) {
     json["models"][kind] = {{"file", model.file},

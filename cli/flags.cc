@@ -109,10 +109,10 @@ template <typename Number>
 void Parse(const std::string& flag, const std::string& text, std::map<std::string, Number>& map) {
   const size_t sign = text.rfind('=');
   if (sign == std::string::npos || sign == 0)
-    throw CLI::ValidationError(flag, "'" + text + "' is not NAME=SIZE, such as batch=8");
+    throw CLI::ValidationError(flag, "'" + text + (std::integral<Number> ? "' is not NAME=SIZE, such as batch=8" : "' is not PATTERN=X, such as 'encoder.*=0.1'"));
   const auto number = ParseNumber<Number>(flag, text.substr(sign + 1));
   const auto& [name, earlier] = *map.emplace(text.substr(0, sign), number).first;
-  if (earlier != number) throw CLI::ValidationError(flag, "'" + name + "' is given two sizes");
+  if (earlier != number) throw CLI::ValidationError(flag, "'" + name + "' is given two " + (std::integral<Number> ? "sizes" : "factors"));
 }
 
 template <typename Field>
@@ -180,8 +180,7 @@ std::variant<Request, ExitCode> ParseFlags(int argc, const char* const* argv) {
   app.add_option_function<std::string>(
          "MODEL", [&request](const std::string& path) { request.model = path; },
          "The forward model")
-      ->type_name("FILE")
-      ->required();
+      ->type_name("FILE");
   ForEachOption([&](auto field, const OptionInfo& info) {
     if (info.flag != nullptr) AddFlag(app, info, request.options.*field, request.options);
   });
@@ -191,6 +190,7 @@ std::variant<Request, ExitCode> ParseFlags(int argc, const char* const* argv) {
   for (int i = argc - 1; i > 0; --i) reversed_arguments.push_back(Shield(argv[i]));
   try {
     app.parse(reversed_arguments);
+    if (app.count("MODEL") == 0 && app.count("--adopt") == 0) throw CLI::RequiredError("MODEL");
   } catch (const CLI::Success& finished) {
     app.exit(finished);
     return ExitCode::kDone;

@@ -36,6 +36,13 @@ void Model::SetRoots(const Values& roots) {
   for (Port& port : kept) port.value = *next++;
 }
 
+ValueSet NeededValues(const Values& roots) {
+  ValueSet needed = SetOf(roots);
+  for (const Node* node : TopologicalOrder(roots, nullptr))
+    needed.merge(SetOf(Dependencies(*node)));
+  return needed;
+}
+
 Values Initializers(const Model& model) {
   ValueSet seen;
   for (const Port& port : model.inputs) seen.insert(port.value.def());

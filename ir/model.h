@@ -36,6 +36,9 @@ struct Model {
   void SetRoots(const Values& roots);
 };
 
+// The roots, and all values of the main graph that they depend on.
+ValueSet NeededValues(const Values& roots);
+
 // The weights and constants that the model holds as initializers.
 Values Initializers(const Model& model);
 

@@ -5,6 +5,7 @@
 
 #include "base/dim.h"
 #include "base/dtype.h"
+#include "base/random_tensor.h"
 #include "loss/output_summary.h"
 #include "onnxgrad/blocks.h"
 
@@ -119,8 +120,8 @@ absl::StatusOr<Port> LossFromFile(Arena& arena, const Ports& given, const LossMo
 // What a custom loss sees of the model. It adds its inputs and outputs to `result`.
 class ForwardModel : public Forward {
  public:
-  ForwardModel(Arena& arena, const ImportedModel& model, const Ports& given, Model& result)
-      : arena_(arena), model_(model), result_(result), outputs_(ValuesOf(given)), read_(given) {}
+  ForwardModel(Arena& arena, ImportedModel& model, const Ports& given, Model& result, std::optional<int64_t> seed)
+      : arena_(arena), model_(model), result_(result), seed_(seed), outputs_(ValuesOf(given)), read_(given) {}
 
   Builder builder() const override { return Builder(&arena_); }
   const Values& outputs() const override { return outputs_; }
@@ -143,6 +144,11 @@ class ForwardModel : public Forward {
     result_.outputs.push_back(MakePort(name, value, Role::kOutput));
   }
 
+  Value Parameter(const std::string& name, const Ints& dims, const Start& start) override {
+    const Start seeded = {start.mean, start.bound, start.deviation, start.seed ? start.seed : seed_};
+    return model_.AddParameter(arena_, name, RandomTensor(DType::kFloat32, dims, seeded, name));
+  }
+
   // A tensor of the model keeps the name by which it was last asked for.
   Port LossPort(Value loss) const {
     for (const Port& port : std::views::reverse(read_)) {
@@ -153,16 +159,17 @@ class ForwardModel : public Forward {
 
  private:
   Arena& arena_;
-  const ImportedModel& model_;
+  ImportedModel& model_;
   Model& result_;
+  std::optional<int64_t> seed_;
   Values outputs_;
   Ports read_;
 };
 
-absl::StatusOr<Port> CustomLoss(Arena& arena, const Ports& given, const ImportedModel& model,
-                                const Options& options, Model& result) {
+absl::StatusOr<Port> CustomLoss(Arena& arena, const Ports& given, ImportedModel& model,
+ const Options& options, Model& result) {
   const Arena::Origin origin(arena, "loss", [] { return std::string("the loss"); });
-  ForwardModel forward(arena, model, given, result);
+  ForwardModel forward(arena, model, given, result, options.seed);
   const Value loss = options.custom_loss(forward);
   RETURN_IF_ERROR(arena.faults().status());
   if (loss && HoldsOneFloat(loss.type())) return forward.LossPort(loss);
@@ -195,6 +202,10 @@ Value Forward::output(size_t index) const {
   if (index < outputs().size()) return outputs()[index];
   return builder().Fail(
       Text("it reads output ", index, ", but gets only ", Count(outputs().size(), "tensor")));
+}
+
+Value Forward::Parameter(const std::string& /*name*/, const Ints& /*dims*/, const Start& /*start*/) {
+  return builder().Fail("this model takes no new parameters");
 }
 
 Value Forward::InputLike(const std::string& name, Value like) {

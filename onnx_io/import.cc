@@ -114,6 +114,18 @@ std::vector<std::string> ImportedModel::names() const {
   return sorted;
 }
 
+Value ImportedModel::AddParameter(Arena& arena, const std::string& name, const TensorPtr& tensor) {
+  constexpr uint64_t kLargest = uint64_t{16} << 30U;
+  if (ByteSize(tensor->dtype, tensor->dims).value_or(kLargest + 1) > kLargest) {
+    return arena.Fail(Text("the sizes ", tensor->dims, " of ", Quote(name),
+                           " are negative, or take more than ", ByteCount(kLargest), "."));
+  }
+  if (name.empty() || values.contains(name))
+    return arena.Fail(Text("the name ", Quote(name), " is empty or taken. Choose another."));
+  initializers.push_back({.value = arena.NewWeight(tensor, name), .is_fresh = true});
+  return values[name] = initializers.back().value;
+}
+
 Values ImportedModel::roots() const {
   Values all = ValuesOf(outputs);
   for (const std::string& name : names()) all.push_back(values.at(name));

@@ -39,6 +39,7 @@ struct ImportOptions {
 struct Initializer {
   Value value;
   Metadata metadata;  // What the exporter noted about it.
+  bool is_fresh = false;  // Added by onnxgrad in order to train, so it needs no --requires-grad.
 };
 
 struct ImportedModel {
@@ -54,6 +55,9 @@ struct ImportedModel {
 
   // Sorted.
   std::vector<std::string> names() const;
+
+  // Adds a fresh initializer. A fault if the name is taken, or the tensor is too large.
+  Value AddParameter(Arena& arena, const std::string& name, const TensorPtr& tensor);
 
   // Every value that an option may name, and the means to put rewritten ones in their places.
   Values roots() const;

@@ -70,6 +70,41 @@ std::set<std::string> NamesInUse(onnx::ModelProto& model) {
   return names;
 }
 
+absl::Status DropUnneeded(onnx::ModelProto& model, const std::set<std::string>& kept_inputs) {
+  onnx::GraphProto& graph = *model.mutable_graph();
+  std::vector<std::string> outputs;
+  for (const onnx::ValueInfoProto& output : graph.output()) outputs.push_back(output.name());
+  const auto order = SortNodes(graph.node(), outputs);
+  if (!order.ok()) return order.status();
+  const std::set<const onnx::NodeProto*> needed(order->begin(), order->end());
+  KeepIf(*graph.mutable_node(),
+         [&](const onnx::NodeProto& node) { return needed.contains(&node); });
+  std::set<std::string> used = NamesInUse(model);
+  used.insert(kept_inputs.begin(), kept_inputs.end());
+  const auto is_used = [&used](const auto& item) { return used.contains(item.name()); };
+  KeepIf(*graph.mutable_input(), is_used);
+  KeepIf(*graph.mutable_initializer(), is_used);
+  KeepIf(*graph.mutable_value_info(), is_used);
+  return absl::OkStatus();
+}
+
+void RenameValue(onnx::GraphProto& graph, const std::string& from, const std::string& to) {
+  const auto rename = [&](auto& items) {
+    for (auto& item : items) {
+      if (item.name() == from) item.set_name(to);
+    }
+  };
+  ForEachGraph(graph, [&](onnx::GraphProto& one, const onnx::GraphProto* /*outer*/) {
+    rename(*one.mutable_initializer());
+    for (auto* infos : {one.mutable_input(), one.mutable_output(), one.mutable_value_info()})
+      rename(*infos);
+    for (onnx::NodeProto& node : *one.mutable_node()) {
+      for (auto* names : {node.mutable_input(), node.mutable_output()})
+        std::replace(names->begin(), names->end(), from, to);
+    }
+  });
+}
+
 onnx::NodeProto& InsertNode(NodeProtos& nodes, const onnx::NodeProto& next) {
   onnx::NodeProto& added = *nodes.Add();
   std::rotate(std::find(nodes.pointer_begin(), nodes.pointer_end(), &next), nodes.pointer_end() - 1,

@@ -3,6 +3,7 @@
 #ifndef ONNXGRAD_ONNX_IO_PROTO_WALK_H_
 #define ONNXGRAD_ONNX_IO_PROTO_WALK_H_
 
+#include <algorithm>
 #include <functional>
 #include <set>
 #include <string>
@@ -23,6 +24,21 @@ std::vector<onnx::TensorProto*> AllTensors(onnx::ModelProto& model);
 
 // The values that a node reads, or that a graph or function returns.
 std::set<std::string> NamesInUse(onnx::ModelProto& model);
+
+// Keeps the order, and the places in memory of the rest.
+template <typename Item>
+void KeepIf(google::protobuf::RepeatedPtrField<Item>& items, const auto& is_kept) {
+  const auto end = std::stable_partition(items.pointer_begin(), items.pointer_end(),
+                                         [&](const Item* item) { return is_kept(*item); });
+  const auto kept = static_cast<int>(end - items.pointer_begin());
+  items.DeleteSubrange(kept, items.size() - kept);
+}
+
+// Deletes the nodes, initializers and inputs that the outputs do not need, but for `kept_inputs`.
+absl::Status DropUnneeded(onnx::ModelProto& model, const std::set<std::string>& kept_inputs);
+
+// Wherever the graph, or one within it, defines, declares or reads the value.
+void RenameValue(onnx::GraphProto& graph, const std::string& from, const std::string& to);
 
 // A new node, just before `next`. Pointers to the others stay valid.
 onnx::NodeProto& InsertNode(NodeProtos& nodes, const onnx::NodeProto& next);

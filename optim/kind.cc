@@ -24,6 +24,10 @@ absl::StatusOr<std::optional<Optimizer>> MakeOptimizer(const Options& options) {
     if (optimizer || kind.type != options.optimizer) continue;
     ASSIGN_OR_RETURN(optimizer, kind.make(options));
     optimizer->settings["type"] = kind.name;
+    Options undecayed = options;
+    undecayed.weight_decay = 0;
+    ASSIGN_OR_RETURN(const Optimizer twin, kind.make(undecayed));
+    optimizer->undecayed_rule = twin.rule;
   }
   if (!optimizer) return optimizer;
   if (options.target == Target::kOrt && !optimizer->ort_node) {
@@ -32,7 +36,32 @@ absl::StatusOr<std::optional<Optimizer>> MakeOptimizer(const Options& options) {
   optimizer->clip_grad_norm = options.clip_grad_norm;
   optimizer->settings["clip_grad_norm"] =
       options.clip_grad_norm ? Setting(*options.clip_grad_norm) : Setting();
+  optimizer->skips_nonfinite = options.skip_nonfinite;
+  if (options.skip_nonfinite) optimizer->settings["skip_nonfinite"] = true;
   return optimizer;
+}
+
+absl::StatusOr<Options> OptionsFor(const Settings& settings) {
+  const auto get = [&settings]<typename T>(const char* name, T) {
+    const T* found = settings.contains(name) ? std::get_if<T>(&settings.at(name)) : nullptr;
+    return found != nullptr ? std::optional(*found) : std::nullopt;
+  };
+  const auto type = OptimizerNames().find(get("type", std::string()).value_or(""));
+  if (type == OptimizerNames().end()) {
+    return Refusal("the set has an optimizer of its own, which cannot be rewritten. Generate the ",
+                   "artifacts again from the forward model, and load this checkpoint.");
+  }
+  Options options{.optimizer = type->second,
+                  .eps = get("eps", 0.0),
+                  .weight_decay = get("weight_decay", 0.0),
+                  .momentum = get("momentum", 0.0),
+                  .clip_grad_norm = get("clip_grad_norm", 0.0),
+                  .bias_correction = get("bias_correction", true),
+                  .skip_nonfinite = get("skip_nonfinite", true).value_or(false)};
+  if (get("mode", std::string()) == "torch") options.adamw_mode = AdamWMode::kTorch;
+  if (const auto betas = get("betas", std::vector<double>()); betas && betas->size() == 2)
+    options.betas = {betas->front(), betas->back()};
+  return options;
 }
 
 std::vector<PortInfo> OrtOptimizerInputs(size_t moments) {

@@ -5,6 +5,7 @@
 
 #include <functional>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -23,9 +24,16 @@ struct Optimizer {
   std::optional<double> clip_grad_norm;
 
   // The node with which ONNX Runtime's training API does the same; empty if it has none. It gets
-  // the values of OrtOptimizerInputs(ort_moments), and returns whether the step was taken.
-  std::function<Value(const Values& inputs)> ort_node;
+  // the values of OrtOptimizerInputs(ort_moments), and returns whether the step was taken. It
+  // takes none if `signal` is given and false.
+  std::function<Value(const Values& inputs, Value signal)> ort_node;
   size_t ort_moments = 0;
+
+  bool skips_nonfinite = false;
+  // Parameter groups, by the parameters' names.
+  std::set<std::string> undecayed;
+  UpdateRule undecayed_rule;
+  std::map<std::string, double> rate_scales;
 };
 
 // Places among OrtOptimizerInputs.
@@ -47,6 +55,9 @@ struct OptimizerKind {
 
 // The build lists the files of optim/kinds/ here.
 std::vector<OptimizerKind> AllOptimizerKinds();
+
+// The options that make the optimizer which has these settings, apart from its groups.
+absl::StatusOr<Options> OptionsFor(const Settings& settings);
 
 // The optimizer that the options ask for: the user's rule, a built-in one, or none.
 absl::StatusOr<std::optional<Optimizer>> MakeOptimizer(const Options& options);

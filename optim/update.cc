@@ -1,5 +1,7 @@
 #include "optim/update.h"
 
+#include <limits>
+
 #include "base/dim.h"
 #include "base/dtype.h"
 #include "blocks/indexing.h"
@@ -19,18 +21,6 @@ Value ShapedFor(const Optimizer& optimizer, Value x) {
   return optimizer.is_elementwise && x.dim(-1).Is(1) ? Flat(x) : x;
 }
 
-// Scales all gradients alike, so that their joint norm is at most `max_norm`.
-void Clip(Values& gradients, double max_norm) {
-  Value squares;
-  for (const Value gradient : gradients) {
-    const Value sum = SumAll(gradient * gradient);
-    if (squares && sum.dtype() == DType::kFloat64) squares = Cast(squares, sum.dtype());
-    squares = squares ? squares + Cast(sum, squares.dtype()) : sum;
-  }
-  const Value scale = Min(max_norm / (Sqrt(squares) + 1e-6), 1);
-  for (Value& gradient : gradients) gradient = gradient * Cast(scale, gradient.dtype());
-}
-
 // A result of the rule, in the type and shape of the value that it replaces.
 Value InPlaceOf(Value old, Value result, Value given, const std::string& what) {
   if (!result || !SameShape(result.type().shape, given.type().shape)) {
@@ -41,9 +31,19 @@ Value InPlaceOf(Value old, Value result, Value given, const std::string& what) {
   return ReshapeLike(Cast(result, old.dtype()), old);
 }
 
+// Nothing changes if `is_taken` is given and false.
 UpdatedTensor UpdateTensor(const Optimizer& optimizer, Value rate, Value step, Value parameter,
-                           Value gradient) {
+                           Value gradient, Value is_taken) {
   Arena& arena = *parameter.arena();
+  const std::string& parameter_name = parameter.def()->name;
+  const UpdateRule& rule =
+      optimizer.undecayed.contains(parameter_name) ? optimizer.undecayed_rule : optimizer.rule;
+  if (optimizer.rate_scales.contains(parameter_name))
+    rate = rate * optimizer.rate_scales.at(parameter_name);
+  const auto if_taken = [is_taken](Value next, Value old) {
+    const bool fits = next && SameShape(next.type().shape, old.type().shape);
+    return is_taken && fits ? Where(is_taken, Cast(next, old.dtype()), old) : next;
+  };
   const size_t first_id = arena.node_count();
   const Value wide = Widen(ShapedFor(optimizer, parameter));
   TensorUpdate update{wide, gradient, Cast(rate, wide.dtype()), Cast(step, wide.dtype())};
@@ -66,7 +66,8 @@ UpdatedTensor UpdateTensor(const Optimizer& optimizer, Value rate, Value step, V
   if (has_remainder) update.parameter = wide + update.state.extract(kRemainder).mapped();
   OptimizerState given = update.state;
   Values before = {parameter};
-  const Value exact = optimizer.rule.update(update);
+  const Value exact_before = update.parameter;
+  const Value exact = if_taken(rule.update(update), exact_before);
   Values after = {InPlaceOf(parameter, exact, wide, "the parameter")};
   if (has_remainder && !AnyPoisoned(after)) {
     given[kRemainder] = update.state[kRemainder] =
@@ -75,8 +76,8 @@ UpdatedTensor UpdateTensor(const Optimizer& optimizer, Value rate, Value step, V
   if (AnyPoisoned(after)) return {after[0]};
   for (const auto& [name, input] : updated.state_inputs) {
     before.push_back(input);
-    after.push_back(
-        InPlaceOf(input, update.state[name], given.at(name), Text("the state ", Quote(name))));
+    const Value next = update.state[name];
+    after.push_back(InPlaceOf(input, name == kRemainder ? next : if_taken(next, ShapedFor(optimizer, input)), given.at(name), Text("the state ", Quote(name))));
   }
   for (const auto& [name, value] : update.state) {
     if (!given.contains(name))
@@ -104,17 +105,37 @@ OptimizerState InitialState(const Optimizer& optimizer, Value parameter) {
   return state;
 }
 
-std::vector<UpdatedTensor> Update(const Optimizer& optimizer, Value learning_rate, Value step,
-                                  const Values& parameters, Values gradients) {
+Value JointNorm(const Values& gradients) {
+  Value squares;
+  for (const Value gradient : gradients) {
+    const Value wide = Widen(gradient);
+    const Value sum = SumAll(wide * wide);
+    if (squares && sum.dtype() == DType::kFloat64) squares = Cast(squares, sum.dtype());
+    squares = squares ? squares + Cast(sum, squares.dtype()) : sum;
+  }
+  return Sqrt(squares);
+}
+
+Value IsFinite(Value norm) { return norm < std::numeric_limits<double>::infinity(); }
+
+Updates Update(const Optimizer& optimizer, Value learning_rate, Value step, const Values& parameters,
+               Values gradients) {
   const Arena::Origin origin(*step.arena(), "optimizer",
                              [] { return std::string("the optimizer"); });
   for (Value& gradient : gradients) gradient = Widen(ShapedFor(optimizer, gradient));
-  if (optimizer.clip_grad_norm) Clip(gradients, *optimizer.clip_grad_norm);
-  std::vector<UpdatedTensor> updated;
-  for (size_t i = 0; i < parameters.size(); ++i) {
-    updated.push_back(UpdateTensor(optimizer, learning_rate, step, parameters[i], gradients[i]));
+  Updates updates;
+  Value& norm = updates.gradient_norm;
+  if (optimizer.clip_grad_norm || optimizer.skips_nonfinite) norm = JointNorm(gradients);
+  if (optimizer.clip_grad_norm) {
+    const Value scale = Min(*optimizer.clip_grad_norm / (norm + 1e-6), 1);
+    for (Value& gradient : gradients) gradient = gradient * Cast(scale, gradient.dtype());
   }
-  return updated;
+  const Value is_taken = optimizer.skips_nonfinite ? IsFinite(Cast(norm, DType::kFloat32)) : Value();
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    updates.tensors.push_back(
+        UpdateTensor(optimizer, learning_rate, step, parameters[i], gradients[i], is_taken));
+  }
+  return updates;
 }
 
 }  // namespace onnxgrad

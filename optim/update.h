@@ -18,10 +18,21 @@ struct UpdatedTensor {
   OptimizerState state;
 };
 
+// The L2 norm of all of them together, in float32 or float64.
+Value JointNorm(const Values& gradients);
+
+// For a norm, which is never negative.
+Value IsFinite(Value norm);
+
+struct Updates {
+  std::vector<UpdatedTensor> tensors;
+  Value gradient_norm;  // Before clipping. Empty unless the optimizer needs it.
+};
+
 // `learning_rate` is a float32 scalar, and `step` an int64 one that counts from 1. A runtime may
 // write each result over the value that it follows from.
-std::vector<UpdatedTensor> Update(const Optimizer& optimizer, Value learning_rate, Value step,
-                                  const Values& parameters, Values gradients);
+Updates Update(const Optimizer& optimizer, Value learning_rate, Value step, const Values& parameters,
+               Values gradients);
 
 }  // namespace onnxgrad
 

@@ -16,8 +16,11 @@
 namespace onnxgrad {
 namespace {
 
+// In the metadata of the initializers of Python's blocks.Linear.
+constexpr char kNewLayerKey[] = "onnxgrad.new_layer";
+
 bool ChoosesByDefault(const Options& options) {
-  return !options.requires_grad && options.lora.empty();
+  return !options.requires_grad && options.lora.empty() && !options.new_head;
 }
 
 class Chooser {
@@ -30,7 +33,15 @@ class Chooser {
         options_(options),
         warnings_(warnings),
         non_parameters_(FindNonParameters(model, record, rules, forward.roots(), doubts_)) {
-    for (const Initializer& weight : model.initializers) tensors_.push_back(weight.value);
+    // Where the options choose nothing but what is new, the layers that blocks added are new too.
+    const bool adds_layers = !options.lora.empty() || options.new_head;
+    for (const Initializer& weight : model.initializers) {
+      tensors_.push_back(weight.value);
+      if (!weight.is_fresh && !(adds_layers && weight.metadata.contains(kNewLayerKey))) continue;
+      fresh_.insert(weight.value.def());
+      non_parameters_.erase(weight.value.def());
+      doubts_.erase(weight.value.def());
+    }
     initializers_ = SetOf(tensors_);
     tensors_.insert(tensors_.end(), model.constants.begin(), model.constants.end());
   }
@@ -59,6 +70,7 @@ class Chooser {
       std::ranges::copy_if(group, std::back_inserter(candidates), [&](Value value) {
         const bool is_wanted =
             ChoosesByDefault(options_) ? IsParameter(value) : matched.contains(value.def());
+        if (fresh_.contains(value.def())) return !named_frozen.contains(value.def());
         return named_.contains(value.def()) || (is_wanted && !frozen_.contains(value.def()));
       });
     }
@@ -162,6 +174,11 @@ class Chooser {
       faults.Add(Refusal("--requires-grad: the loss does not depend differentiably on ",
                          Describe(value), ".", causes, " Leave it out, or check --loss-input."));
     }
+    for (const Value value : candidates) {
+      if (!fresh_.contains(value.def()) || named_.contains(value.def()) || is_active(value)) continue;
+      faults.Add(Refusal("the loss does not depend differentiably on the new ", Describe(value), ".",
+                         causes, " Check --loss-input."));
+    }
     for (const Selection::Glob& glob : selections_.trainable.globs) {
       const auto is_accounted_for = [&](Value value) {
         return is_active(value) || frozen_.contains(value.def());
@@ -257,6 +274,7 @@ class Chooser {
   ValueSet statistics_;
   Selections selections_;
   ValueSet named_;
+  ValueSet fresh_;
   ValueSet frozen_;
 };
 

@@ -1,5 +1,6 @@
 #include "parameters/weight_products.h"
 
+#include "base/dim.h"
 #include "base/text.h"
 
 namespace onnxgrad {
@@ -169,6 +170,10 @@ std::optional<WeightProduct> AsWeightLayer(const Node& node) {
 std::optional<WeightProduct> HeadOf(Value output) {
   while (const Node* node = Producer(output)) {
     if (std::optional<WeightProduct> product = AsWeightProduct(*node)) return product;
+    // On one pixel, a convolution is a linear layer.
+    if (node->Is("Conv") && node->inputs[0].has_rank() &&
+        Product(std::span(node->inputs[0].shape()).subspan(2)).Is(1))
+      return Convolution(View(*node));
     output = node->Is("If") ? Subgraph(*node, "else_branch").outputs[OutputIndex(output)]
                             : PassedOn(*node);
   }

@@ -20,6 +20,9 @@ inline constexpr int kNewestOrtOpset = 21;
 inline constexpr char kOrtBufferSuffix[] = "_grad.accumulation.buffer";
 inline constexpr char kOrtResetFlag[] = "lazy_reset_grad";
 
+// The optimizer model's last output with --skip-nonfinite.
+inline constexpr char kGradientNorm[] = "grad_norm";
+
 // What both layouts are made from.
 struct TrainingGraphs {
   Model training;    // The data inputs; the loss and the additional outputs.
@@ -34,6 +37,7 @@ struct ArtifactModels {
   Model evaluation;
   std::optional<Model> optimizer;
   std::optional<Model> step;
+  std::optional<Model> prediction;
 
   std::vector<Model*> all();
 };
@@ -43,8 +47,15 @@ absl::StatusOr<ArtifactModels> LayOutForOrt(Arena& arena, const TrainingGraphs& 
 ArtifactModels LayOutForStandard(Arena& arena, const TrainingGraphs& graphs,
                                  const std::optional<Optimizer>& optimizer);
 
-// The optimizer model of that layout alone.
-Model StandardOptimizerModel(Arena& arena, const Values& trainable, const Optimizer& optimizer);
+// The optimizer model of that layout alone. Only the element types of `gradients` count.
+Model StandardOptimizerModel(Arena& arena, const Values& trainable, const Values& gradients,
+                             const Optimizer& optimizer);
+
+// New roots for a training or step model, whose statistics stay if a gradient is not finite.
+Values WithStatisticsOfFiniteSteps(const Model& model);
+
+// The part of an eval model that computes these of its outputs and kept values, without the loss.
+Model PredictionModel(const Model& evaluation, const std::vector<std::string>& outputs);
 
 // The training model of that layout, with the update in place of the gradients.
 Model StepModel(Arena& arena, const Model& training, const Values& trainable,
@@ -60,6 +71,7 @@ inline std::vector<Model*> ArtifactModels::all() {
   std::vector<Model*> models = {&training, &evaluation};
   if (optimizer) models.push_back(&*optimizer);
   if (step) models.push_back(&*step);
+  if (prediction) models.push_back(&*prediction);
   return models;
 }
 

@@ -3,7 +3,9 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "base/dtype.h"
+#include "blocks/nodes.h"
 #include "checkpoint/checkpoint.h"
+#include "optim/update.h"
 #include "targets/layout.h"
 
 namespace onnxgrad {
@@ -42,15 +44,28 @@ absl::Status CheckRuntimeLimits(const TrainingGraphs& graphs) {
   return faults.status();
 }
 
+// The runtime hands over the gradients as a sequence, of a length that the model does not know.
+Value NormOfSequence(Value gradients) {
+  const auto add = [gradients](Value index, const Values& sum) {
+    const Value gradient = Op("SequenceAt", {gradients, index});
+    return Values{WithShape(sum[0] + Op("ReduceSumSquare", {gradient}, {{"keepdims", 0}}), Shape())};
+  };
+  const Value zero = gradients.builder().Scalar(0, DType::kFloat32);
+  return Sqrt(Repeat(Op("SequenceLength", {gradients}), {zero}, add)[0]);
+}
+
 Model OptimizerModel(Arena& arena, const Optimizer& optimizer) {
   Model model{.name = "optimizer"};
   for (const PortInfo& input : OrtOptimizerInputs(optimizer.ort_moments)) {
     model.inputs.push_back(MakePort(input.name, arena.NewInput(input.type), input.role));
   }
   Values inputs = ValuesOf(model.inputs);
+  const Value norm = optimizer.skips_nonfinite ? NormOfSequence(inputs[kOrtGradients]) : Value();
   if (optimizer.clip_grad_norm)
     inputs[kOrtGradients] = ClipGradNorm(inputs[kOrtGradients], *optimizer.clip_grad_norm);
-  model.outputs.push_back(MakePort("updated", optimizer.ort_node(inputs), Role::kUpdatedFlag));
+  const Value updated = optimizer.ort_node(inputs, norm ? IsFinite(norm) : Value());
+  model.outputs.push_back(MakePort("updated", updated, Role::kUpdatedFlag));
+  if (norm) model.outputs.push_back(MakePort(kGradientNorm, norm, Role::kGradientNorm));
   return model;
 }
 
@@ -60,6 +75,11 @@ absl::StatusOr<ArtifactModels> LayOutForOrt(Arena& arena, const TrainingGraphs& 
                                             const std::optional<Optimizer>& optimizer) {
   RETURN_IF_ERROR(CheckRuntimeLimits(graphs));
   const Parameters& parameters = graphs.parameters;
+  if (optimizer && optimizer->skips_nonfinite && !parameters.statistics.empty()) {
+    return Refusal("--skip-nonfinite cannot protect ", Describe(parameters.statistics[0]),
+                   ", which ONNX Runtime's training API overwrites before any gradient is known. "
+                   "Use --target standard.");
+  }
   ArtifactModels models{graphs.training, graphs.evaluation};
   absl::flat_hash_map<const ValueDef*, Role> roles;
   for (const Value weight : parameters.trainable) roles[weight.def()] = Role::kParameter;

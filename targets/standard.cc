@@ -3,34 +3,33 @@
 #include <algorithm>
 
 #include "base/dtype.h"
+#include "blocks/normalize.h"
 #include "optim/update.h"
 #include "targets/layout.h"
 
 namespace onnxgrad {
 namespace {
 
-// A port for something that has the type and shape of `like`.
+// A port for something that has the shape of `like`.
 Port PortLike(Value like, const std::string& suffix, Value value, Role role) {
-  return {like.def()->name + suffix, value, like.type(), role, like.def()->name};
+  return {like.def()->name + suffix, value, TensorType(value.dtype(), like.type().shape), role,
+          like.def()->name};
 }
 
-// Without `gradients`, they and the parameters become inputs of the model.
+// If the model `stands_alone`, it gets inputs for the parameters and gradients.
 void AddUpdate(Arena& arena, const Values& trainable, Values gradients, const Optimizer& optimizer,
-               Model& model) {
+               bool stands_alone, Model& model) {
   const Value rate = arena.NewInput(TensorType(DType::kFloat32, Shape()));
   const Value step = arena.NewInput(TensorType(DType::kInt64, Shape()));
   model.inputs.push_back(MakePort("learning_rate", rate, Role::kLearningRate));
   model.inputs.push_back(MakePort("step", step, Role::kStep));
-  const bool stands_alone = gradients.empty();
   Values parameters = trainable;
-  if (stands_alone) {
-    for (Value& parameter : parameters) {
-      parameter = arena.NewInput(parameter.type());
-      gradients.push_back(arena.NewInput(parameter.type()));
-    }
+  for (size_t i = 0; stands_alone && i < trainable.size(); ++i) {
+    parameters[i] = arena.NewInput(trainable[i].type(), trainable[i].def()->name);
+    gradients[i] = arena.NewInput(TensorType(gradients[i].dtype(), trainable[i].type().shape));
   }
 
-  const std::vector<UpdatedTensor> updated = Update(optimizer, rate, step, parameters, gradients);
+  const auto [updated, norm] = Update(optimizer, rate, step, parameters, gradients);
   for (size_t i = 0; i < trainable.size(); ++i) {
     const std::string& name = trainable[i].def()->name;
     if (stands_alone) {
@@ -47,13 +46,49 @@ void AddUpdate(Arena& arena, const Values& trainable, Values gradients, const Op
           {port + "_next", next, input.type(), Role::kNextOptimizerState, name, state});
     }
   }
+  if (optimizer.skips_nonfinite)
+    model.outputs.push_back(MakePort(kGradientNorm, Cast(norm, DType::kFloat32), Role::kGradientNorm));
 }
 
 }  // namespace
 
-Model StandardOptimizerModel(Arena& arena, const Values& trainable, const Optimizer& optimizer) {
+Model StandardOptimizerModel(Arena& arena, const Values& trainable, const Values& gradients,
+                             const Optimizer& optimizer) {
   Model model{.name = "optimizer"};
-  AddUpdate(arena, trainable, {}, optimizer, model);
+  AddUpdate(arena, trainable, gradients, optimizer, /*stands_alone=*/true, model);
+  return model;
+}
+
+Values WithStatisticsOfFiniteSteps(const Model& model) {
+  Values roots = model.roots();
+  if (std::ranges::count(model.outputs, Role::kNextStatistic, &Port::role) == 0) return roots;
+  Values gradients;
+  for (const Port& port : model.outputs) {
+    if (port.role == Role::kGradient || port.role == Role::kGradientNorm)
+      gradients.push_back(port.value);
+  }
+  const Value is_finite = IsFinite(JointNorm(gradients));
+  for (size_t i = 0; i < model.outputs.size(); ++i) {
+    if (model.outputs[i].role != Role::kNextStatistic) continue;
+    const Value old = std::ranges::find(model.inputs, model.outputs[i].of, &Port::name)->value;
+    roots[i] = Cast(Where(is_finite, Widen(roots[i]), Widen(old)), old.dtype());
+  }
+  return roots;
+}
+
+Model PredictionModel(const Model& evaluation, const std::vector<std::string>& outputs) {
+  Model model{.name = "prediction"};
+  for (const std::string& name : outputs) {
+    for (const Ports* ports : {&evaluation.kept, &evaluation.outputs}) {
+      const auto found = std::ranges::find(*ports, name, &Port::name);
+      if (found == ports->end() || std::ranges::count(model.outputs, name, &Port::name) > 0) continue;
+      model.outputs.push_back({name, found->value, found->type, Role::kOutput});
+    }
+  }
+  const ValueSet needed = NeededValues(model.roots());
+  std::ranges::copy_if(evaluation.inputs, std::back_inserter(model.inputs), [&](const Port& port) {
+    return port.role == Role::kInput || needed.contains(port.value.def());
+  });
   return model;
 }
 
@@ -70,7 +105,7 @@ Model StepModel(Arena& arena, const Model& training, const Values& trainable,
     }
   }
   const auto first_update = std::ssize(model.outputs);
-  AddUpdate(arena, trainable, gradients, optimizer, model);
+  AddUpdate(arena, trainable, gradients, optimizer, /*stands_alone=*/false, model);
   const auto is_parameter = [](const Port& port) { return port.role == Role::kNextParameter; };
   const auto states = std::stable_partition(model.outputs.begin() + first_update,
                                             model.outputs.end(), is_parameter);
@@ -99,7 +134,7 @@ ArtifactModels LayOutForStandard(Arena& arena, const TrainingGraphs& graphs,
     outputs.push_back(PortLike(parameters.statistics[i], "_next", graphs.updated_statistics[i],
                                Role::kNextStatistic));
   }
-  if (optimizer) models.optimizer = StandardOptimizerModel(arena, parameters.trainable, *optimizer);
+  if (optimizer) models.optimizer = StandardOptimizerModel(arena, parameters.trainable, graphs.gradients, *optimizer);
   return models;
 }
 

@@ -5,6 +5,7 @@
 #include "checkpoint/origin.h"
 #include "ir/proto.h"
 #include "onnx_io/proto_walk.h"
+#include "onnxgrad/blocks.h"
 
 namespace onnxgrad {
 namespace {
@@ -171,6 +172,46 @@ onnx::NodeProto& Editor::AddNode(const Site& next, const std::string& op_type,
   node.mutable_input()->Add(inputs.begin(), inputs.end());
   node.add_output(node.name());
   return node;
+}
+
+void Editor::ForgetDroppedNames() {
+  taken_names_.clear();
+  graphs_.clear();
+  ForEachGraph(*file_->mutable_proto().mutable_graph(), std::bind_front(&Editor::IndexGraph, this));
+}
+
+absl::StatusOr<Type> Editor::AppendBlock(const std::vector<std::pair<std::string, Type>>& inputs,
+                                         const std::function<Value(const Values&)>& body,
+                                         const std::string& prefix, const std::string& output) {
+  std::map<std::string, std::string> names;  // From the block's to the model's.
+  std::vector<std::pair<std::string, Type>> numbered;
+  for (const auto& [name, type] : inputs)
+    names[numbered.emplace_back(Text("input", numbered.size()), type).first] = name;
+  const absl::StatusOr<std::string> built = BuildModel(numbered, body, imported_.opset);
+  if (!built.ok()) return Obstacle(built.status().message());
+  ASSIGN_OR_RETURN(const ModelFile::Ptr block, ModelFile::FromBytes(*built));
+
+  onnx::GraphProto& main = *file_->mutable_proto().mutable_graph();
+  if (!taken_names_.insert(output).second) {
+    const std::string renamed = UnusedName(output);
+    RenameValue(main, output, renamed);
+    for (auto& [inner, outer] : names) outer = outer == output ? renamed : outer;
+  }
+  const onnx::GraphProto& graph = block->proto().graph();
+  names[graph.output(0).name()] = output;
+  for (const onnx::TensorProto& proto : graph.initializer()) {
+    ASSIGN_OR_RETURN(const TensorPtr tensor, block->Locate(proto, proto.name()));
+    names[proto.name()] = AddWeight(prefix + proto.name(), tensor);
+  }
+  for (const onnx::NodeProto& original : graph.node()) {
+    onnx::NodeProto& node = *main.add_node() = original;
+    node.clear_doc_string();
+    node.set_name(UnusedName(prefix + node.op_type()));
+    for (std::string& name : *node.mutable_input()) name = names[name];
+    for (std::string& name : *node.mutable_output())
+      name = names.emplace(name, node.name()).first->second;
+  }
+  return TypeFromProto(graph.output(0).type());
 }
 
 }  // namespace onnxgrad

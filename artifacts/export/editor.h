@@ -50,6 +50,15 @@ class Editor {
   onnx::NodeProto& AddNode(const Site& next, const std::string& op_type,
                            const std::vector<std::string>& inputs, const std::string& wanted);
 
+  // Frees the names of what has been deleted from the main graph. No site may be used afterwards.
+  void ForgetDroppedNames();
+
+  // Adds what `body` computes from these tensors to the end of the main graph, in the model's opset.
+  // A tensor that has the name `output` is renamed. Returns the result's type.
+  absl::StatusOr<Type> AppendBlock(const std::vector<std::pair<std::string, Type>>& inputs,
+                                   const std::function<Value(const Values&)>& body,
+                                   const std::string& prefix, const std::string& output);
+
  private:
   struct GraphIndex {
     onnx::GraphProto* graph = nullptr;

@@ -119,11 +119,4 @@ absl::StatusOr<std::set<std::string>> InputsOfForwardPass(const ExportJob& job) 
   return names;
 }
 
-ValueSet NeededValues(const Values& roots) {
-  ValueSet needed = SetOf(roots);
-  for (const Node* node : TopologicalOrder(roots, nullptr))
-    needed.merge(SetOf(Dependencies(*node)));
-  return needed;
-}
-
 }  // namespace onnxgrad

@@ -5,6 +5,9 @@
 #include "artifacts/export/from_eval_model.h"
 #include "artifacts/export/graft.h"
 #include "artifacts/export/inference_mode.h"
+#include "artifacts/export/new_head.h"
+#include "artifacts/free_batch/free_batch.h"
+#include "artifacts/new_head.h"
 #include "checkpoint/onnx_adapter.h"
 #include "ir/proto.h"
 #include "onnx_io/proto_walk.h"
@@ -12,37 +15,18 @@
 namespace onnxgrad {
 namespace {
 
-// Keeps the order, and the places in memory of the rest.
-template <typename Item>
-void KeepIf(google::protobuf::RepeatedPtrField<Item>& items, const auto& is_kept) {
-  const auto end = std::stable_partition(items.pointer_begin(), items.pointer_end(),
-                                         [&](const Item* item) { return is_kept(*item); });
-  const auto kept = static_cast<int>(end - items.pointer_begin());
-  items.DeleteSubrange(kept, items.size() - kept);
-}
-
 // Gives the model these outputs, and drops what they do not need.
-absl::Status CutAt(const Ports& outputs, onnx::ModelProto& model) {
+absl::Status CutAt(const Ports& outputs, onnx::ModelProto& model, const std::set<std::string>& kept_inputs) {
   onnx::GraphProto& graph = *model.mutable_graph();
   std::map<std::string, onnx::ValueInfoProto> declared;
   for (const onnx::ValueInfoProto& output : graph.output()) declared[output.name()] = output;
   graph.clear_output();
-  std::vector<std::string> names;
   for (const Port& port : outputs) {
     onnx::ValueInfoProto& output = *graph.add_output() = declared[port.name];
-    output.set_name(names.emplace_back(port.name));
+    output.set_name(port.name);
     if (!output.has_type()) *output.mutable_type() = TypeToProto(port.type);
   }
-  ASSIGN_OR_RETURN(const auto order, SortNodes(graph.node(), names));
-  const std::set<const onnx::NodeProto*> needed(order.begin(), order.end());
-  KeepIf(*graph.mutable_node(),
-         [&](const onnx::NodeProto& node) { return needed.contains(&node); });
-  const std::set<std::string> used = NamesInUse(model);
-  const auto is_used = [&used](const auto& item) { return used.contains(item.name()); };
-  KeepIf(*graph.mutable_input(), is_used);
-  KeepIf(*graph.mutable_initializer(), is_used);
-  KeepIf(*graph.mutable_value_info(), is_used);
-  return absl::OkStatus();
+  return DropUnneeded(model, kept_inputs);
 }
 
 // Loaders such as Transformers.js derive this name from the model's, so it keeps its ending.
@@ -60,11 +44,23 @@ std::string DataFileName(const ExportJob& job, ModelFile& original, const std::s
 
 class OriginalExport {
  public:
-  OriginalExport(ExportJob& job, const ModelFile::Ptr& original) : job_(job), editor_(original) {}
+  OriginalExport(ExportJob& job, const ModelFile::Ptr& original) : job_(job), original_(original), editor_(original) {}
 
   absl::StatusOr<std::optional<std::vector<OutputFile>>> Run(const std::string& name) {
+    const Manifest& manifest = job_.set.manifest.value();
+    const std::vector<std::string>& named = job_.options.output_names;
+    has_head_ = !manifest.head.empty() && (named.empty() || std::ranges::count(named, kHeadOutput) > 0);
+    if (has_head_ && is_switchable()) return Obstacle("the original has no place for the new head");
+    if (has_head_ && named.size() > 1) return std::nullopt;
+    if (manifest.free_batch) {
+      const Setting head_input = manifest.head.contains("input") ? manifest.head.at("input") : "";
+      RETURN_IF_ERROR(FreeBatch(original_, std::get<std::string>(head_input)));
+    }
     RETURN_IF_ERROR(editor_.Import());
-    const std::optional<Ports> outputs = Outputs();
+    std::optional<Ports> outputs = Outputs();
+    if (has_head_) {
+      ASSIGN_OR_RETURN(outputs, HeadInputs(job_, editor_.imported()));
+    }
     if (!outputs) return std::nullopt;
     const Values roots = ValuesOf(*outputs);
     RETURN_IF_ERROR(CheckAllHasAPlace());
@@ -80,7 +76,15 @@ class OriginalExport {
 
     onnx::ModelProto& model = editor_.file().mutable_proto();
     ToInferenceMode(model, editor_.imported());
-    if (!job_.options.output_names.empty()) RETURN_IF_ERROR(CutAt(*outputs, model));
+    std::set<std::string> kept_inputs;
+    for (const Port& input : editor_.imported().inputs) {
+      if (named.empty()) kept_inputs.insert(input.name);
+    }
+    if (has_head_ || !named.empty()) RETURN_IF_ERROR(CutAt(*outputs, model, kept_inputs));
+    if (has_head_) {
+      ASSIGN_OR_RETURN(const Port scores, AppendHead(job_, *outputs, editor_));
+      outputs = {scores};
+    }
     FillReport(*outputs, adapters);
     return Files(name);
   }
@@ -102,10 +106,18 @@ class OriginalExport {
     return outputs;
   }
 
+  std::map<std::string, TensorPtr> OwnWeights() const {
+    std::map<std::string, TensorPtr> weights = PlainWeights(job_);
+    if (job_.set.manifest.value().head.empty()) return weights;
+    weights.erase(kHeadWeight);
+    weights.erase(kHeadBias);
+    return weights;
+  }
+
   // A weight that the original lacks is harmless only if it serves the loss alone.
   absl::Status CheckAllHasAPlace() const {
     std::set<std::string> strangers;
-    for (const auto& [name, tensor] : PlainWeights(job_)) {
+    for (const auto& [name, tensor] : OwnWeights()) {
       if (!editor_.HasWeight(name)) strangers.insert(name);
     }
     if (strangers.empty()) return absl::OkStatus();
@@ -117,7 +129,7 @@ class OriginalExport {
   }
 
   absl::Status ReplaceWeights() {
-    for (const auto& [name, tensor] : PlainWeights(job_)) {
+    for (const auto& [name, tensor] : OwnWeights()) {
       if (editor_.HasWeight(name)) RETURN_IF_ERROR(editor_.SetWeight(name, tensor));
     }
     return absl::OkStatus();
@@ -147,7 +159,7 @@ class OriginalExport {
     const auto is_trained = [&](const ValueDef* value) {
       return value != nullptr && value->tensor != nullptr && trained.contains(value->name);
     };
-    if (!trained.empty() && std::ranges::none_of(NeededValues(ValuesOf(outputs)), is_trained))
+    if (!trained.empty() && !has_head_ && std::ranges::none_of(NeededValues(ValuesOf(outputs)), is_trained))
       job_.report.warnings.emplace_back(kNothingTrainedWarning);
   }
 
@@ -168,7 +180,9 @@ class OriginalExport {
   }
 
   ExportJob& job_;
+  ModelFile::Ptr original_;
   Editor editor_;
+  bool has_head_ = false;
   std::vector<StoredTensor> overrides_;  // What the adapter file holds.
 };
 

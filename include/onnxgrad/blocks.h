@@ -48,6 +48,9 @@ class Forward {
 
   // Adds an output after the loss, such as one of its terms.
   virtual void Output(const std::string& name, Value value) = 0;
+
+  // Adds a float32 parameter, such as a temperature. It trains unless Options::frozen names it.
+  virtual Value Parameter(const std::string& name, const Ints& dims, const Start& start = {});
 };
 
 // Losses. Each is a scalar, or with Reduction::kNone has the shape of the labels or the target. For

@@ -62,12 +62,16 @@ struct Manifest {
   std::vector<Report::Entry> statistics;
   std::vector<Report::Entry> constants;
   std::map<std::string, ModelInfo>
-      models;  // "training", "eval", and perhaps "optimizer" and "step".
+      models;  // "training", "eval", and perhaps "optimizer", "step" and "prediction".
   std::vector<PortInfo> forward_outputs;
   std::vector<Report::File> files;
   std::vector<Report::File> referenced_files;
   std::vector<AdapterInfo> adapters;
   std::optional<Original> original;  // Release 0.1 has none.
+  Settings head;                     // Empty without Options::new_head.
+  bool free_batch = false;
+  std::vector<std::string> no_decay;  // The parameter groups, by exact names.
+  std::map<std::string, double> lr_scale;
 };
 
 // Error codes are those of GenerateArtifacts.

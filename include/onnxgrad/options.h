@@ -32,11 +32,15 @@ enum class LossType : uint8_t {
   kMse,
   kL1,
   kBceWithLogits,
-  kHuber
+  kHuber,
+  kSoftCrossEntropy,
+  kCtc,
+  kContrastive
 };
 enum class Reduction : uint8_t { kMean, kSum, kNone };  // kNone is for blocks alone.
 enum class OptimizerType : uint8_t { kNone, kAdamW, kSgd, kAdafactor };
 enum class AdamWMode : uint8_t { kOnnxblock, kTorch };
+enum class Pool : uint8_t { kMean, kFirst };
 
 // The spellings of the choices, as the CLI, Python and the manifest have them.
 const std::map<std::string, Target>& TargetNames();
@@ -44,6 +48,7 @@ const std::map<std::string, LossType>& LossNames();
 const std::map<std::string, Reduction>& ReductionNames();
 const std::map<std::string, OptimizerType>& OptimizerNames();
 const std::map<std::string, AdamWMode>& AdamWModeNames();
+const std::map<std::string, Pool>& PoolNames();
 
 // The same, chosen by the type.
 inline const auto& Spellings(Target /*any*/) { return TargetNames(); }
@@ -51,6 +56,7 @@ inline const auto& Spellings(LossType /*any*/) { return LossNames(); }
 inline const auto& Spellings(Reduction /*any*/) { return ReductionNames(); }
 inline const auto& Spellings(OptimizerType /*any*/) { return OptimizerNames(); }
 inline const auto& Spellings(AdamWMode /*any*/) { return AdamWModeNames(); }
+inline const auto& Spellings(Pool /*any*/) { return PoolNames(); }
 
 template <typename Choice>
 std::string SpellingOf(Choice choice) {
@@ -104,7 +110,7 @@ struct Options {
   std::vector<std::string> lora;
   std::optional<int64_t> lora_rank;
   std::optional<double> lora_alpha;
-  std::optional<int64_t> seed;  // Of the adapters' initial values.
+  std::optional<int64_t> seed;  // Of the initial values of all that is new.
 
   std::vector<std::string> additional_outputs;
 
@@ -136,6 +142,25 @@ struct Options {
 
   // Takes the fastest plan for which Report::step_memory is at most this.
   std::optional<MemorySize> memory_budget;
+
+  // The number of classes of a fresh last layer. Then nothing else trains unless it is named.
+  std::optional<int64_t> new_head;
+  std::string head_input;
+  std::optional<Pool> pool;  // For that layer, or for LossType::kContrastive.
+  bool free_batch = false;
+
+  std::optional<int64_t> blank;       // Of LossType::kCtc.
+  std::optional<double> temperature;  // Of LossType::kContrastive.
+  std::optional<double> loss_scale;
+
+  // Parameter groups, by patterns as in `requires_grad`.
+  std::vector<std::string> no_decay;
+  std::map<std::string, double> lr_scale;
+  bool skip_nonfinite = false;
+
+  // In place of a model, whose path is then empty: a folder of artifacts to rewrite for `target`.
+  std::filesystem::path adopt;
+  std::filesystem::path checkpoint;  // One of that set's, if not the one among its files.
 };
 
 // The numbers that an option takes, with both ends included.
@@ -166,6 +191,16 @@ void ForEachOption(const auto& visit) {
     visit(field, OptionInfo{keyword, flag, group, help, placeholder, range});
   };
   using O = Options;
+
+  group = "Model";
+  add(&O::new_head, "new_head", "--new-head", "Puts a fresh linear layer for N classes at the end",
+      "", {"from 1 to 16777216", 1, 0x1p24});
+  add(&O::head_input, "head_input", "--head-input", "The tensor that it reads", "NAME");
+  add(&O::pool, "pool", "--pool", "How tokens or pixels become one vector");
+  add(&O::free_batch, "free_batch", "--free-batch", "Makes a fixed batch size symbolic");
+  add(&O::adopt, "adopt", "--adopt", "In place of MODEL: artifacts to rewrite for --target", "DIR");
+  add(&O::checkpoint, "checkpoint", "--checkpoint", "Their checkpoint, if it has another name",
+      "FILE");
 
   group = "Output";
   add(&O::output_directory, "artifact_directory", "-o,--output-dir",
@@ -202,6 +237,12 @@ void ForEachOption(const auto& visit) {
       {"from 0 to 1", 0, 1});
   add(&O::delta, "delta", "--delta", "Where the Huber loss turns linear (default 1)", "",
       kPositive);
+  add(&O::blank, "blank", "--blank", "The class that CTC takes for no label (default 0)", "",
+      kNotNegative);
+  add(&O::temperature, "temperature", "--temperature", "Of the contrastive loss (default 0.05)", "",
+      kPositive);
+  add(&O::loss_scale, "loss_scale", "--loss-scale",
+      "For float16: scales the loss for the backward pass", "", kPositive);
   add(&O::reduction, "reduction", "--reduction", "Default: mean");
 
   group = "Optimizer";
@@ -217,6 +258,11 @@ void ForEachOption(const auto& visit) {
       kNotNegative);
   add(&O::clip_grad_norm, "clip_grad_norm", "--clip-grad-norm", "The most that the L2 norm may be",
       "", kPositive);
+  add(&O::no_decay, "no_decay", "--no-decay", "Parameters without weight decay", "PATTERN");
+  add(&O::lr_scale, "lr_scale", "--lr-scale", "Factors on the learning rate", "PATTERN=X",
+      kNotNegative);
+  add(&O::skip_nonfinite, "skip_nonfinite", "--skip-nonfinite",
+      "A step with a NaN or infinite gradient changes nothing");
   add(&O::bias_correction, "bias_correction", nullptr, "");
 
   group = "Parameters and gradients";
@@ -227,7 +273,7 @@ void ForEachOption(const auto& visit) {
       "PATTERN");
   add(&O::lora_rank, "lora_rank", "--lora-rank", "Default 8", "", {"from 1 to 65536", 1, 65536});
   add(&O::lora_alpha, "lora_alpha", "--lora-alpha", "Default 16", "", kPositive);
-  add(&O::seed, "seed", "--seed", "For the adapters' initial values (default 0)");
+  add(&O::seed, "seed", "--seed", "For the initial values of adapters and a head (default 0)");
   add(&O::stop_gradient, "stop_gradient", "--stop-gradient", "Tensors that no gradient passes",
       "NAME");
   add(&O::custom_grads, "custom_grads", "--custom-grads",

@@ -73,6 +73,14 @@ bool Differ(const Dim& a, const Dim& b);
 
 using Shape = std::vector<Dim>;
 
+// The first values of a new parameter: `mean`, plus uniform and normal noise.
+struct Start {
+  double mean = 0;
+  double bound = 0;             // Of the uniform noise.
+  double deviation = 0;         // Of the normal noise.
+  std::optional<int64_t> seed;  // The default is Options::seed.
+};
+
 // The type of a tensor, of a sequence of tensors, or of an optional one of those.
 struct Type {
   DType dtype = DType::kUndefined;

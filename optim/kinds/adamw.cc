@@ -36,6 +36,17 @@ Value UpdateTensor(const AdamWOptions& o, TensorUpdate& t) {
   return moved - moved * decay;
 }
 
+Value OrtNode(Values inputs, Value signal, const AdamWOptions& options) {
+  const Attributes attributes = {{"alpha", options.betas.first},
+                                 {"beta", options.betas.second},
+                                 {"epsilon", options.eps},
+                                 {"weight_decay", options.weight_decay},
+                                 {"correct_bias", options.bias_correction},
+                                 {"adam_mode", options.mode == AdamWMode::kTorch ? 0 : 1}};
+  if (signal) inputs.push_back(signal);
+  return inputs[kOrtGradients].builder().CustomOp(kMicrosoftDomain, "AdamWOptimizer", {inputs.begin(), inputs.end()}, attributes, {TensorType(DType::kBool, Shape{1})})[0];
+}
+
 absl::StatusOr<Optimizer> Make(const Options& options) {
   const bool as_torch = options.adamw_mode == AdamWMode::kTorch;
   if (as_torch && options.bias_correction == false) {
@@ -52,9 +63,8 @@ absl::StatusOr<Optimizer> Make(const Options& options) {
   const auto initial_state = [](Value p) {
     return OptimizerState{{"exp_avg", ZerosLike(p)}, {"exp_avg_sq", ZerosLike(p)}};
   };
-  const auto ort_node = [o](const Values& in) {
-    return AdamWOptimizer(in[kOrtRate], in[kOrtStep], in[kOrtParameters], in[kOrtGradients],
-                          in[kOrtFirstMoments], in[kOrtSecondMoments], o);
+  const auto ort_node = [o](const Values& inputs, Value signal) {
+    return OrtNode(inputs, signal, o);
   };
   return Optimizer{.rule = {initial_state, [o](TensorUpdate& t) { return UpdateTensor(o, t); }},
                    .settings = {{"mode", SpellingOf(o.mode)},
@@ -71,16 +81,7 @@ absl::StatusOr<Optimizer> Make(const Options& options) {
 
 Value AdamWOptimizer(Value learning_rate, Value step, Value parameters, Value gradients,
                      Value first_moments, Value second_moments, const AdamWOptions& options) {
-  const Attributes attributes = {{"alpha", options.betas.first},
-                                 {"beta", options.betas.second},
-                                 {"epsilon", options.eps},
-                                 {"weight_decay", options.weight_decay},
-                                 {"correct_bias", options.bias_correction},
-                                 {"adam_mode", options.mode == AdamWMode::kTorch ? 0 : 1}};
-  return gradients.builder().CustomOp(
-      kMicrosoftDomain, "AdamWOptimizer",
-      {learning_rate, step, parameters, gradients, first_moments, second_moments}, attributes,
-      {TensorType(DType::kBool, Shape{1})})[0];
+  return OrtNode({learning_rate, step, parameters, gradients, first_moments, second_moments}, {}, options);
 }
 
 OptimizerKind AdamwOptimizerKind() {

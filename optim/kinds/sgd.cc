@@ -7,6 +7,12 @@
 namespace onnxgrad {
 namespace {
 
+Value OrtNode(Values inputs, Value signal) {
+  if (signal) inputs.push_back(signal);
+  // The web runtime refuses this flag unless it is a scalar.
+  return inputs[0].builder().CustomOp(kMicrosoftDomain, "SGDOptimizerV2", {inputs.begin(), inputs.end()}, {}, {TensorType(DType::kBool, Shape())})[0];
+}
+
 absl::StatusOr<Optimizer> Make(const Options& options) {
   const double momentum = options.momentum.value_or(0);
   const double decay = options.weight_decay.value_or(0);
@@ -22,8 +28,8 @@ absl::StatusOr<Optimizer> Make(const Options& options) {
     if (momentum != 0) direction = t.state["momentum"] = t.state["momentum"] * momentum + direction;
     return t.parameter - direction * t.learning_rate;
   };
-  const auto ort_node = [](const Values& in) {
-    return SgdOptimizer(in[kOrtRate], in[kOrtParameters], in[kOrtGradients]);
+  const auto ort_node = [](const Values& in, Value signal) {
+    return OrtNode({in[kOrtRate], in[kOrtParameters], in[kOrtGradients]}, signal);
   };
   return Optimizer{.rule = {initial_state, update},
                    .settings = {{"momentum", momentum}, {"weight_decay", decay}},
@@ -35,10 +41,7 @@ absl::StatusOr<Optimizer> Make(const Options& options) {
 }  // namespace
 
 Value SgdOptimizer(Value learning_rate, Value parameters, Value gradients) {
-  // The web runtime refuses this flag unless it is a scalar.
-  return gradients.builder().CustomOp(kMicrosoftDomain, "SGDOptimizerV2",
-                                      {learning_rate, parameters, gradients}, {},
-                                      {TensorType(DType::kBool, Shape())})[0];
+  return OrtNode({learning_rate, parameters, gradients}, {});
 }
 
 OptimizerKind SgdOptimizerKind() {

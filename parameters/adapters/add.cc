@@ -1,12 +1,9 @@
 #include "parameters/adapters/add.h"
 
 #include <algorithm>
-#include <cmath>
-#include <cstring>
-#include <functional>
-#include <random>
 
 #include "base/dtype.h"
+#include "base/random_tensor.h"
 #include "ir/rewrite.h"
 #include "onnx_io/expand.h"
 #include "parameters/names.h"
@@ -14,52 +11,6 @@
 
 namespace onnxgrad {
 namespace {
-
-// Each block of a tensor has a generator of its own, so changing this changes the initial values.
-constexpr uint64_t kBlockElements = uint64_t{1} << 16U;
-
-// The standard fixes the output of the engine and of seed_seq, but not that of its distributions.
-using Draw = std::function<double(std::mt19937&)>;
-
-// In (-1, 1).
-double Uniform(std::mt19937& engine) {
-  return static_cast<double>(2 * static_cast<int64_t>(engine()) + 1 - (int64_t{1} << 32U)) *
-         0x1p-32;
-}
-
-// A sum of twelve, since logarithms and cosines differ between platforms.
-double Normal(std::mt19937& engine) {
-  double sum = 0;
-  for (int i = 0; i < 12; ++i) sum += Uniform(engine);
-  return sum / 2;
-}
-
-template <typename Real>
-std::string RandomBlock(std::vector<uint32_t> seeds, uint64_t index, uint64_t count,
-                        const Draw& draw) {
-  seeds.push_back(static_cast<uint32_t>(index));
-  std::seed_seq sequence(seeds.begin(), seeds.end());
-  std::mt19937 engine(sequence);
-  std::string block(count * sizeof(Real), '\0');
-  for (uint64_t i = 0; draw && i < count; ++i) {
-    const Real number = static_cast<float>(draw(engine));
-    std::memcpy(&block[i * sizeof(Real)], &number, sizeof(Real));
-  }
-  return block;
-}
-
-// Zeros without `draw`.
-TensorPtr RandomTensor(DType dtype, const Ints& dims, const Draw& draw,
-                       const std::vector<uint32_t>& seeds) {
-  const uint64_t count = ElementCount(dims).value_or(0);
-  const uint64_t width = BitWidth(dtype) / 8;
-  const auto fill = dtype == DType::kFloat64 ? RandomBlock<double> : RandomBlock<float>;
-  const auto block = [=](uint64_t index) {
-    return fill(seeds, index, std::min(kBlockElements, count - index * kBlockElements), draw);
-  };
-  return std::make_shared<const Tensor>(
-      Tensor{dtype, dims, Bytes::Generated(count * width, kBlockElements * width, block)});
-}
 
 Value Transposed(Value matrix) { return Transpose(matrix, {1, 0}); }
 
@@ -146,22 +97,20 @@ Adapter MakeAdapter(const AdapterSite& site, const std::string& label,
                     const AdapterSettings& settings) {
   const WeightProduct& layer = site.layer;
   const Value weight = site.weight();
-  const auto seed = static_cast<uint64_t>(settings.seed);
-  std::vector<uint32_t> seeds = {static_cast<uint32_t>(seed), static_cast<uint32_t>(seed >> 32U)};
-  for (const char letter : label) seeds.push_back(static_cast<unsigned char>(letter));
   // Updates vanish in 16-bit floats, so such a model gets float32 adapters.
   const Value real = layer.kind == LayerKind::kEmbedding ? weight : layer.x;
   const DType dtype = IsFloat(real.dtype()) ? AccumulatorType(real.dtype()) : DType::kFloat32;
   const std::string stem =
       site.is_part() ? JoinName(weight.def()->name, LeafOf(site.module)) : weight.def()->name;
-  const auto factor = [&](const char* suffix, const Ints& dims, const Draw& draw) {
-    return weight.arena()->NewWeight(RandomTensor(dtype, dims, draw, seeds), stem + suffix);
+  const auto factor = [&](const char* suffix, const Ints& dims, Start start) {
+    start.seed = settings.seed;
+    return weight.arena()->NewWeight(RandomTensor(dtype, dims, start, label), stem + suffix);
   };
   Ints a_dims = {layer.input_size, settings.rank};
   Ints b_dims = {settings.rank, site.end_output - site.first_output};
   if (layer.kind == LayerKind::kEmbedding) {
-    return {&site, factor(".lora_embedding_A", a_dims, nullptr),
-            factor(".lora_embedding_B", b_dims, Normal)};
+    return {&site, factor(".lora_embedding_A", a_dims, {}),
+            factor(".lora_embedding_B", b_dims, {.deviation = 1})};
   }
   int64_t fan_in = layer.input_size;
   if (layer.kind == LayerKind::kConvolution) {
@@ -171,11 +120,8 @@ Adapter MakeAdapter(const AdapterSite& site, const std::string& label,
     b_dims = {layer.output_size, settings.rank};
     b_dims.resize(a_dims.size(), 1);
   }
-  // The bound with which PyTorch starts a layer, and so PEFT its A.
-  const double bound = 1 / std::sqrt(static_cast<double>(fan_in));
-  const Draw within_bound = [bound](std::mt19937& engine) { return Uniform(engine) * bound; };
-  return {&site, factor(kAdapterASuffix, a_dims, within_bound),
-          factor(kAdapterBSuffix, b_dims, nullptr)};
+  return {&site, factor(kAdapterASuffix, a_dims, StartOfLayer(fan_in)),
+          factor(kAdapterBSuffix, b_dims, {})};
 }
 
 Values AddAdapters(Arena& arena, const Values& roots, const std::vector<Adapter>& adapters,

@@ -80,8 +80,9 @@ Sites FindAdapterSites(const ImportedModel& model, const ExportRecord& record) {
       AddNamed(site, record, /*is_tied=*/entry.mapped().size() > 1, sites);
     }
   };
-  for (const Initializer& weight : model.initializers)
-    add(weight.value, record.Of(weight.value).is_parameter != false);
+  for (const Initializer& weight : model.initializers) {
+    if (!weight.is_fresh) add(weight.value, record.Of(weight.value).is_parameter != false);
+  }
   for (const Value constant : model.constants) add(constant, false);
   return sites;
 }

@@ -84,7 +84,15 @@ void BindForward(py::module_& module) {
           [](const Held& self, const std::string& name, Value value) {
             self.get()->Output(name, value);
           },
-          "name"_a, "value"_a);
+          "name"_a, "value"_a)
+      .def(
+          "Parameter",
+          [](const Held& self, const std::string& name, const Ints& dims, double mean, double bound,
+             double deviation, std::optional<int64_t> seed) {
+            return self.get()->Parameter(name, dims, {mean, bound, deviation, seed});
+          },
+          "name"_a, "dims"_a, py::kw_only(), "mean"_a = 0.0, "bound"_a = 0.0, "deviation"_a = 0.0,
+          "seed"_a = py::none());
 }
 
 void BindLosses(py::module_& module) {

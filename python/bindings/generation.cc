@@ -184,6 +184,7 @@ void BindReport(py::module_& module) {
       .def_readonly("quantized", &Report::quantized)
       .def_readonly("step_memory", &Report::step_memory)
       .def_readonly("memory_plan", &Report::memory_plan)
+      .def_readonly("head_note", &Report::head_note)
       .def_readonly("files", &Report::files)
       .def_readonly("referenced_files", &Report::referenced_files)
       .def_property_readonly("warnings", [](const Report& self) { return Reworded(self.warnings); })

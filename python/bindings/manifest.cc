@@ -5,6 +5,7 @@
 #include <pybind11/stl/filesystem.h>
 
 #include "bindings.h"
+#include "onnxgrad/runtime.h"
 
 namespace onnxgrad::python {
 namespace {
@@ -69,6 +70,10 @@ void BindManifest(py::module_& module) {
       .def_readonly("loss", &Manifest::loss)
       .def_readonly("optimizer", &Manifest::optimizer)
       .def_readonly("lora", &Manifest::lora)
+      .def_readonly("head", &Manifest::head)
+      .def_readonly("free_batch", &Manifest::free_batch)
+      .def_readonly("no_decay", &Manifest::no_decay)
+      .def_readonly("lr_scale", &Manifest::lr_scale)
       .def_readonly("adapters", &Manifest::adapters)
       .def_readonly("stop_gradient", &Manifest::stop_gradient)
       .def_readonly("checkpoint", &Manifest::checkpoint)
@@ -84,6 +89,7 @@ void BindManifest(py::module_& module) {
 
   module.def("read_manifest", &Read);
   module.def("assign_roles", &WithRoles);
+  module.attr("SESSION_SWITCHES") = std::vector<std::string>(kSessionSwitches.begin(), kSessionSwitches.end());
   module.attr("ROLES_KEY") = std::string(kRolesKey);
 }
 

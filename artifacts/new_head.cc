@@ -1,0 +1,139 @@
+#include "artifacts/new_head.h"
+
+#include <algorithm>
+
+#include "base/dtype.h"
+#include "base/random_tensor.h"
+#include "loss/output_summary.h"
+#include "loss/probabilities.h"
+#include "parameters/weight_products.h"
+
+namespace onnxgrad {
+namespace {
+
+struct Footing {
+  Value features;
+  Value replaced;  // The weight of the layer whose place the head takes, if any.
+};
+
+// The input of the linear layer in which the model ends, or else its output.
+Footing FindFooting(const Ports& outputs) {
+  const auto floats = std::ranges::find_if(
+      outputs, [](const Port& port) { return IsTensor(port.type) && IsFloat(port.type.dtype); });
+  const Value output =
+      floats != outputs.end() ? floats->value : LastFloatsBefore(outputs.back().value);
+  if (!output) return {};
+  const std::optional<Probabilities> found = FindProbabilities(output);
+  const std::optional<WeightProduct> layer = HeadOf(found && found->source ? found->source : output);
+  if (!layer || layer->is_fused || layer->weight_is_left || layer->x_is_transposed ||
+      layer->x.def()->scope != nullptr || !layer->x.has_rank())
+    return {output};
+  // A Gemm takes the tokens of all examples as rows.
+  Value x = layer->x;
+  if (const Node* rows = Producer(x); rows != nullptr && (rows->Is("Reshape") || rows->Is("Flatten"))) {
+    const Value whole = rows->inputs[0];
+    if (output.has_rank() && whole.has_rank() && whole.rank() == output.rank() &&
+        Same(whole.dim(-1), x.dim(-1)))
+      x = whole;
+  }
+  return {x, layer->operand.weight};
+}
+
+absl::StatusOr<Footing> ChooseFooting(const ImportedModel& model, const std::string& name) {
+  if (!name.empty() && !(model.values.contains(name) && model.values.at(name))) {
+    return UnknownName("--head-input: the model has no tensor ", Quote(name), ".",
+                       DidYouMean(name, model.names()));
+  }
+  const Footing footing = !name.empty()           ? Footing{model.values.at(name)}
+                          : model.outputs.empty() ? Footing()
+                                                  : FindFooting(model.outputs);
+  const Value x = footing.features;
+  if (x && IsTensor(x.type()) && IsFloat(x.dtype()) && x.has_rank() && x.rank() > 1) return footing;
+  return Refusal("--new-head needs floats with an axis of examples and one of features, but finds ",
+                 x ? Describe(x) : "none", ". Name a tensor with --head-input.");
+}
+
+// Forgets the nodes after the features, so that they take no adapters.
+absl::Status CutAt(Value features, ImportedModel& model) {
+  const ValueSet needed = NeededValues({features});
+  // A model that was exported with a new head has tensors of the same names.
+  for (const char* name : {kHeadWeight, kHeadBias}) {
+    const auto entry = model.values.extract(name);
+    if (!entry) continue;
+    if (needed.contains(entry.mapped().def())) {
+      return Refusal("--new-head would stand on the model's own ", Quote(name),
+                     ". Leave out --head-input, so that it takes that layer's place.");
+    }
+    std::erase_if(model.initializers,
+                  [&](const Initializer& weight) { return Identical(weight.value, entry.mapped()); });
+  }
+  absl::erase_if(model.values, [&](const auto& entry) {
+    return Producer(entry.second) != nullptr && !needed.contains(entry.second.def());
+  });
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+Value ApplyHead(Value features, const Pooling& pooling, Value weight, Value bias) {
+  const Value x = Pooled(features, pooling);
+  return x.rank() == 2 ? Op("Gemm", {x, weight, bias}, {{"transB", 1}})
+                       : MatMul(x, Transpose(weight, {1, 0})) + bias;
+}
+
+absl::Status AddNewHead(Generation& g) {
+  const Options& options = g.options;
+  if (!options.new_head) return absl::OkStatus();
+  ImportedModel& model = g.model;
+  ASSIGN_OR_RETURN(const Footing footing, ChooseFooting(model, options.head_input));
+  const Value x = footing.features;
+  Pooling pooling = ChoosePooling(x, options.pool, model.inputs, g.report.warnings);
+  if (footing.replaced && footing.replaced.rank() == 2) pooling.feature_axis = x.rank() - 1;
+  const int64_t inputs = x.dim(pooling.feature_axis).constant().value_or(0);
+  if (inputs <= 0) {
+    return Refusal("--new-head needs the number of features, but axis ", pooling.feature_axis, " of ",
+                   Describe(x), " has no fixed size. Pin it with --dim, or give --head-input.");
+  }
+  if (!pooling.pool && x.rank() > 3)
+    return Refusal("--new-head would stand on the pixels of ", Describe(x), ". Give --pool mean.");
+  if (!pooling.pool && x.rank() == 3 && !footing.replaced &&
+      options.loss == LossType::kCrossEntropy) {
+    g.report.warnings.push_back(Text("the new head scores each position of ", Describe(x),
+                                     ". For one label per example, give --pool mean."));
+  }
+
+  std::string name;  // Stays empty for a tensor within a function.
+  for (const std::string& candidate : model.names()) {
+    if (Identical(model.values.at(candidate), x)) name = candidate;
+  }
+  RETURN_IF_ERROR(CutAt(x, model));
+  const Arena::Origin origin(g.arena, "new_head", [] { return std::string("--new-head"); });
+  Start start = StartOfLayer(inputs);
+  start.seed = options.seed;
+  const auto parameter = [&](const char* label, const Ints& dims) {
+    return model.AddParameter(g.arena, label,
+                              RandomTensor(AccumulatorType(x.dtype()), dims, start, label));
+  };
+  const Value weight = parameter(kHeadWeight, {*options.new_head, inputs});
+  const Value logits = ApplyHead(x, pooling, weight, parameter(kHeadBias, {*options.new_head}));
+  RETURN_IF_ERROR(g.arena.faults().status());
+  model.values[kHeadOutput] = logits;
+  model.outputs = {MakePort(kHeadOutput, logits, Role::kOutput)};
+  // With only the classes fixed, a loss takes the last axis for them whatever the others are.
+  Shape declared(logits.rank());
+  declared.back() = *options.new_head;
+  model.declared_outputs = {TensorType(logits.dtype(), declared)};
+
+  const std::string pool = pooling.pool ? SpellingOf(*pooling.pool) : "";
+  g.manifest.head = {{"classes", *options.new_head}, {"input", name},
+                     {"feature_axis", pooling.feature_axis}, {"pool", pool},
+                     {"mask", pooling.mask_name}, {"seed", options.seed.value_or(0)}};
+  g.report.head_note =
+      Text(inputs, " features on axis ", pooling.feature_axis, " of ", Describe(x),
+           pool.empty() ? "" : Text(", pooled by ", pool),
+           pooling.mask ? Text(" under ", Quote(pooling.mask_name)) : "",
+           footing.replaced ? Text(", in place of ", g.record.Label(footing.replaced)) : "");
+  return absl::OkStatus();
+}
+
+}  // namespace onnxgrad

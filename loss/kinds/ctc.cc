@@ -1,0 +1,112 @@
+// Connectionist temporal classification: the likelihood of a text, summed over all ways to align it
+// with the frames. The states are the text's labels, with a blank before each and after the last.
+
+#include <limits>
+
+#include "base/dim.h"
+#include "base/dtype.h"
+#include "blocks/indexing.h"
+#include "blocks/likelihood.h"
+#include "blocks/nodes.h"
+#include "blocks/normalize.h"
+#include "loss/kind.h"
+#include "loss/terms.h"
+
+namespace onnxgrad {
+namespace {
+
+// Stands for the logarithm of zero, which would give NaN for a gradient.
+constexpr double kImpossible = -1e30;
+
+// Each row moved to the right by `count`, with `filler` in the places that are left.
+Value Shifted(Value rows, int64_t count, const Operand& filler) {
+  const Value padded = Op("Pad", {rows, Ints{0, count, 0, 0}, filler});
+  return WithShape(Slice(padded, 1, 0, -count), rows.type().shape);
+}
+
+Value LogSumOf(const Values& terms) {
+  Values stack;
+  for (const Value term : terms) stack.push_back(Unsqueeze(term, {0}));
+  return Op("ReduceLogSumExp", {Concat(stack, 0), Ints{0}}, {{"keepdims", 0}});
+}
+
+// The class of each state. The last column of `labels` is padding, and any other may be.
+Value StatesOf(Value labels, Value is_label, int64_t blank, Value classes) {
+  // A blank among the labels is sent out of range, as a negative label is, so the run fails.
+  const Value checked = Where(Equal(labels, blank) | (labels < 0), classes, labels);
+  const Value count = Op("CumSum", {Cast(is_label, DType::kInt64), labels.builder().Index(1)});
+  const Value blanks = FullLike(labels, static_cast<double>(blank));
+  const Value text = Op("ScatterElements",
+                        {blanks, Where(is_label, count, SizeOf(labels, 1)) - 1,
+                         Where(is_label, checked, blank)},
+                        {{"axis", 1}});
+  return Reshape(Concat({Unsqueeze(blanks, {2}), Unsqueeze(text, {2})}, 2),
+                 {SizeOf(labels, 0), SizeOf(labels, 1) * 2});
+}
+
+// [batch, states]: the logarithm of the probability of ending in each.
+Value Aligned(Value log_probabilities, Value states) {
+  const Value emitted = [&] {
+    const Arena::Origin origin(*states.arena(), "each_label_must_be_a_class_but_the_blank",
+                               [] { return std::string("the loss"); });
+    const Value chosen =
+        Expand(Unsqueeze(states, {1}), {ShapeOf(log_probabilities, 0, 2), SizeOf(states, 1)});
+    return Max(Op("GatherElements", {log_probabilities, chosen}, {{"axis", 2}}), kImpossible);
+  }();
+  const Value impossible = states.builder().Scalar(kImpossible, emitted.dtype());
+  // A path may leap over a blank, except between equal labels.
+  const Value barred = Where(Equal(states, Shifted(states, 2, -1)), impossible, 0);
+  const Value start =
+      Expand(Where(Equal(Iota(SizeOf(states, 1)), 0), 0, impossible), {ShapeOf(states)});
+  const auto advance = [&](Value frame, const Values& before) {
+    const Value reached = LogSumOf(
+        {before[0], Shifted(before[0], 1, impossible), Shifted(before[0], 2, impossible) + barred});
+    return Values{WithShape(reached + Gather(emitted, frame, 1), states.type().shape)};
+  };
+  return Repeat(SizeOf(emitted, 1), {WithShape(start, states.type().shape)}, advance)[0];
+}
+
+absl::StatusOr<Value> Build(const LossContext& context) {
+  const Options& options = context.options;
+  const Value given = context.prediction();
+  const int64_t blank = options.blank.value_or(0);
+  if (!given.has_rank() || given.rank() != 3) {
+    return Refusal("--loss ctc needs scores [batch, time, classes], but gets ", Describe(given),
+                   ". Choose another --loss or --loss-input.");
+  }
+  if (AtMost(given.dim(2), blank))
+    return Refusal("--blank ", blank, " is none of the classes of ", Describe(given), ".");
+  const auto labels_for = [](const Type& scores) {
+    return TensorType(DType::kInt64, Shape{scores.shape.value_or(Shape(1))[0], Dim()});
+  };
+  ASSIGN_OR_RETURN(Value labels, context.Target("labels", labels_for));
+  const Ints ignored =
+      options.ignore_index ? Ints{*options.ignore_index} : CrossEntropyOptions().ignored_labels;
+  context.settings["blank"] = blank;
+  context.settings["ignored_labels"] = ignored;
+
+  const Value scores = Widen(context.RawScores(Activation::kSoftmax));
+  // The Reshape makes another number of rows a run-time error.
+  labels = Op("Pad", {Cast(labels, DType::kInt64), Ints{0, 0, 0, 1}, ignored.front()});
+  labels = Op("Reshape", {labels, Concat({SizeOf(scores, 0), SizeOf(labels, 1)}, 0)});
+  const Value is_label = Not(IsIgnored(labels, ignored));
+  const Value ends = Aligned(Op("LogSoftmax", {scores}, {{"axis", 2}}),
+                             StatesOf(labels, is_label, blank, SizeOf(scores, 2)));
+
+  // A path ends in the last label, or in the blank after it.
+  const Value lengths = ReduceSum(Cast(is_label, DType::kInt64), {1});
+  const auto at_end = [&](Value x) { return Op("GatherElements", {x, lengths * 2}, {{"axis", 1}}); };
+  Value losses = -LogSumOf({at_end(ends), at_end(Shifted(ends, 1, kImpossible))});
+  losses = Where(losses > -kImpossible / 2, std::numeric_limits<double>::infinity(), losses);
+  const Reduction reduction = context.ChooseReduction();
+  if (reduction == Reduction::kMean) losses = losses / Max(Cast(lengths, losses.dtype()), 1);
+  return Reduce(losses, reduction);
+}
+
+}  // namespace
+
+LossKind CtcLossKind() {
+  return {LossType::kCtc, "ctc", {"blank", "ignore_index", "reduction"}, Build};
+}
+
+}  // namespace onnxgrad
