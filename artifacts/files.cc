@@ -1,6 +1,7 @@
 #include "artifacts/files.h"
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 
 #include "artifacts/earlier_files.h"
 #include "base/dtype.h"
@@ -60,8 +61,11 @@ absl::StatusOr<std::string> OriginOf(const Generation& g) {
       frozen.push_back({weight.name, weight.tensor});
   }
   const AdapterSettings lora = AdapterSettingsFrom(g.options);
+  std::vector<Report::Entry> stored = g.report.trainable;
+  stored.insert(stored.end(), g.report.statistics.begin(), g.report.statistics.end());
+  if (g.options.target == Target::kOrt) stored.insert(stored.end(), g.report.frozen.begin(), g.report.frozen.end());
   return FormatOrigin(
-      frozen, g.options.lora.empty() ? std::nullopt : std::optional(lora.alpha / lora.rank));
+      frozen, g.options.lora.empty() ? std::nullopt : std::optional(lora.alpha / lora.rank), stored);
 }
 
 absl::StatusOr<Checkpoint> FreshCheckpoint(const Generation& g) {
@@ -107,6 +111,9 @@ absl::StatusOr<std::vector<OutputFile>> ModelFiles(Generation& g, const std::str
   SaveOptions save_options{g.report.opset, g.files.front()->metadata()};
   save_options.metadata.erase(kOriginKey);
   if (!origin.empty()) save_options.metadata[kOriginKey] = origin;
+  nlohmann::json outputs = nlohmann::json::array();
+  for (const Port& port : g.model.outputs) outputs.push_back(port.name);
+  save_options.metadata[kForwardOutputsKey] = outputs.dump();
   if (std::string packed = DescribePackedProducts(ValuesOf(g.model.outputs)); !packed.empty()) {
     save_options.metadata[kPackedProductsKey] = std::move(packed);
   }
@@ -159,7 +166,7 @@ absl::StatusOr<std::vector<OutputFile>> AllFiles(Generation& g, const Checkpoint
 
 absl::Status WriteFiles(Generation& g) {
   const Options& options = g.options;
-  ASSIGN_OR_RETURN(const Checkpoint checkpoint, FreshCheckpoint(g));
+  ASSIGN_OR_RETURN(const Checkpoint checkpoint, g.adopted ? *g.adopted : FreshCheckpoint(g));
   ASSIGN_OR_RETURN(const std::vector<OutputFile> files, AllFiles(g, checkpoint));
   std::vector<std::filesystem::path> inputs;
   for (const ModelFile::Ptr& file : g.files)

@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "checkpoint/checkpoint.h"
 #include "onnxgrad/manifest.h"
 #include "parameters/selection.h"
 #include "passes/memory/recompute_plan.h"
@@ -31,6 +32,7 @@ struct Generation {
   TrainingGraphs graphs;
   ArtifactModels models;
 
+  std::optional<Checkpoint> adopted;  // In place of a fresh one.
   Manifest manifest;
   Report report;
 };

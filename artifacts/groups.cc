@@ -64,6 +64,8 @@ absl::Status ChooseGroups(Generation& g, Optimizer& optimizer) {
                      "parameter a factor of its own.");
     }
   }
+  g.manifest.no_decay = {optimizer.undecayed.begin(), optimizer.undecayed.end()};
+  g.manifest.lr_scale = optimizer.rate_scales;
   return absl::OkStatus();
 }
 

@@ -1,8 +1,13 @@
-// The one way from a forward model to its artifacts. `kPasses` is the overview.
+// The one way to artifacts. The lists of passes are the overview.
 
 #include <algorithm>
+#include <span>
 
+#include "artifacts/adopt.h"
 #include "artifacts/check_options.h"
+#include "artifacts/free_batch/free_batch.h"
+#include "artifacts/groups.h"
+#include "artifacts/new_head.h"
 #include "artifacts/export/original.h"
 #include "artifacts/files.h"
 #include "artifacts/forward.h"
@@ -40,6 +45,11 @@ absl::Status RecordOriginal(Generation& g) {
   ASSIGN_OR_RETURN(g.manifest.original,
                    DescribeOriginal(*g.files.front(), g.model_path, g.options.output_directory));
   return absl::OkStatus();
+}
+
+absl::Status FreeTheBatch(Generation& g) {
+  g.manifest.free_batch = g.options.free_batch;
+  return g.options.free_batch ? FreeBatch(g.files.front(), g.options.head_input) : absl::OkStatus();
 }
 
 absl::Status AddLora(Generation& g) {
@@ -106,24 +116,29 @@ absl::Status MakeTrainingGraph(Generation& g) {
 absl::Status AddBackwardPass(Generation& g) {
   const Value loss = g.graphs.training.outputs[0].value;
   ASSIGN_OR_RETURN(g.graphs.gradients,
-                   Differentiate(g.arena, *g.rules, loss, g.graphs.parameters.differentiated()));
+                   Differentiate(g.arena, *g.rules, loss, g.graphs.parameters.differentiated(), g.options.loss_scale));
   return absl::OkStatus();
+}
+
+absl::Status ChooseOptimizer(Generation& g) {
+  if (!g.graphs.parameters.trainable.empty()) {
+    ASSIGN_OR_RETURN(g.optimizer, MakeOptimizer(g.options));
+  } else if (g.options.optimizer != OptimizerType::kNone || g.options.update_rule) {
+    g.report.warnings.emplace_back("only inputs have gradients, so there is no optimizer model.");
+  }
+  return g.optimizer ? ChooseGroups(g, *g.optimizer) : absl::OkStatus();
 }
 
 absl::Status LayOut(Generation& g) {
   g.report.opset = g.options.opset.value_or(
       std::clamp(g.model.opset, kOldestOutputOpset, IsOrt(g) ? kNewestOrtOpset : NewestOpset()));
   const Values& trainable = g.graphs.parameters.trainable;
-  if (!trainable.empty()) {
-    ASSIGN_OR_RETURN(g.optimizer, MakeOptimizer(g.options));
-  } else if (g.options.step_model) {
-    return Refusal("--step-model needs a parameter to update, but only inputs have gradients.");
-  } else if (g.options.optimizer != OptimizerType::kNone || g.options.update_rule) {
-    g.report.warnings.emplace_back("only inputs have gradients, so there is no optimizer model.");
+  if (g.options.step_model && !g.optimizer) {
+    return Refusal("--step-model needs ", trainable.empty() ? "a parameter to update, but only inputs have gradients." : "a set with an optimizer model.");
   }
   ASSIGN_OR_RETURN(g.models, IsOrt(g) ? LayOutForOrt(g.arena, g.graphs, g.optimizer)
                                       : LayOutForStandard(g.arena, g.graphs, g.optimizer));
-  if (g.options.step_model)
+  if (g.options.step_model && g.optimizer)
     g.models.step = StepModel(g.arena, g.models.training, trainable, *g.optimizer);
   return absl::OkStatus();
 }
@@ -176,8 +191,20 @@ Values WithTiles(Generation& g, const Model& model) {
   return g.arena.faults().empty() ? Simplify(g.arena, FoldTransposes(g.arena, roots), {}) : roots;
 }
 
+Values WithGuardedStatistics(Generation& g, const Model& model) {
+  return g.optimizer && g.optimizer->skips_nonfinite ? WithStatisticsOfFiniteSteps(model) : model.roots();
+}
+
 Values WithoutLastFaults(Generation& g, const Model& model) {
   return AvoidLastFaults(g.arena, Destinations(g), g.report.opset, model);
+}
+
+absl::Status AddPrediction(Generation& g) {
+  std::vector<std::string> outputs;
+  for (const Port& port : g.model.outputs) outputs.push_back(port.name);
+  Model prediction = PredictionModel(g.models.evaluation, outputs);
+  if (!IsOrt(g) && !prediction.outputs.empty()) g.models.prediction = std::move(prediction);
+  return absl::OkStatus();
 }
 
 // What holds of a Generation after a pass, as a set of bits.
@@ -201,6 +228,8 @@ enum Fact : uint32_t {
   kFinal = 1U << 15U,       // The graphs change no more.
   kValid = 1U << 16U,
   kSummary = 1U << 17U,
+  kOptimizer = 1U << 18U,
+  kGraphs = kGradients | kEvalGraph | kOptimizer,
 };
 
 struct Pass {
@@ -211,11 +240,13 @@ struct Pass {
 };
 
 // clang-format off
-constexpr Pass kPasses[] = {
+constexpr Pass kFromModel[] = {
     // stage                run                           needs                    gives
     {"reading the model",   LoadRules,                    kNothing,                kRules},
+    {"reading the model",   RecordOriginal,               kNothing,                kNothing},
+    {"reading the model",   FreeTheBatch,                 kNothing,                kNothing},
     {"reading the model",   ReadModel,                    kRules,                  kModel},
-    {"reading the model",   RecordOriginal,               kModel,                  kNothing},
+    {"reading the model",   AddNewHead,                   kModel,                  kNothing},
     {"reading the model",   AddLora,                      kModel,                  kAdapted},
     {"reading the model",   AddLoss,                      kAdapted,                kLoss},
     {"reading the model",   CheckPinnedDims,              kLoss,                   kNothing},
@@ -227,13 +258,21 @@ constexpr Pass kPasses[] = {
     {"differentiating",     TileLargeTensors,             kComposites,             kNothing},
     {"differentiating",     MakeTrainingGraph,            kComposites,             kTrainingGraph},
     {"differentiating",     AddBackwardPass,              kTrainingGraph,          kGradients},
-    {"lowering",            LayOut,                       kGradients | kEvalGraph, kLaidOut},
+    {"differentiating",     ChooseOptimizer,              kParameters,             kOptimizer},
+};
+constexpr Pass kFromArtifacts[] = {
+    {"reading the model",   AdoptArtifacts,               kNothing,                kGraphs},
+};
+constexpr Pass kToFiles[] = {
+    {"lowering",            LayOut,                       kGraphs,                 kLaidOut},
     {"lowering",            EachModel<Lowered>,           kLaidOut,                kLowered},
     {"simplifying",         EachModel<Simplified>,        kLowered,                kSimplified},
     {"simplifying",         EachModel<WithEarlyMasks>,    kSimplified,             kNothing},
     {"simplifying",         EachModel<WithRecomputation>, kSimplified,             kPlanned},
     {"simplifying",         EachModel<WithTiles>,         kPlanned,                kTiled},
+    {"simplifying",         EachModel<WithGuardedStatistics>, kTiled,              kNothing},
     {"simplifying",         EachModel<WithoutLastFaults>, kTiled,                  kFinal},
+    {"simplifying",         AddPrediction,                kFinal,                  kNothing},
     {"saving",              Validate,                     kFinal,                  kValid},
     {"saving",              Summarize,                    kFinal,                  kSummary},
     {"saving",              CheckMemoryBudget,            kSummary,                kNothing},
@@ -241,19 +280,21 @@ constexpr Pass kPasses[] = {
 };
 // clang-format on
 
-constexpr bool EachPassHasWhatItNeeds() {
+constexpr bool EachPassHasWhatItNeeds(std::span<const Pass> first) {
   unsigned facts = kNothing;
-  for (const Pass& pass : kPasses) {
-    if ((pass.needs & ~facts) != 0) return false;
-    facts |= pass.gives;
+  for (const std::span<const Pass> passes : {first, std::span<const Pass>(kToFiles)}) {
+    for (const Pass& pass : passes) {
+      if ((pass.needs & ~facts) != 0) return false;
+      facts |= pass.gives;
+    }
   }
   return true;
 }
-static_assert(EachPassHasWhatItNeeds());
+static_assert(EachPassHasWhatItNeeds(kFromModel) && EachPassHasWhatItNeeds(kFromArtifacts));
 
-absl::Status RunPasses(Generation& g) {
+absl::Status RunPasses(Generation& g, std::span<const Pass> passes) {
   [[maybe_unused]] unsigned facts = kNothing;
-  for (const Pass& pass : kPasses) {
+  for (const Pass& pass : passes) {
     if (g.options.on_progress && !g.options.on_progress({.stage = pass.stage})) {
       return absl::CancelledError("interrupted; nothing was written");
     }
@@ -264,19 +305,33 @@ absl::Status RunPasses(Generation& g) {
     if ((facts & kTiled) != 0) RETURN_IF_ERROR(CheckLowered(g.models));
 #endif
   }
+  return absl::OkStatus();
+}
+
+using Opener = std::function<absl::StatusOr<ModelFile::Ptr>()>;
+
+absl::Status RunAllPasses(Generation& g, const Opener& open) {
+  if (g.options.adopt.empty()) {
+    ASSIGN_OR_RETURN(g.files.emplace_back(), open());
+    RETURN_IF_ERROR(RunPasses(g, kFromModel));
+  } else {
+    RETURN_IF_ERROR(RunPasses(g, kFromArtifacts));
+  }
+  RETURN_IF_ERROR(RunPasses(g, kToFiles));
   for (std::string& warning : g.report.warnings) warning = Printable(warning);
   return absl::OkStatus();
 }
 
-absl::StatusOr<Report> Generate(const std::function<absl::StatusOr<ModelFile::Ptr>()>& open,
-                                const Options& options, const std::filesystem::path& path = {}) {
+absl::StatusOr<Report> Generate(const Opener& open, bool has_model, const Options& options,
+                                const std::filesystem::path& path = {}) {
+  if (has_model && !options.adopt.empty())
+    return BadOption("--adopt stands in place of MODEL. Give only one of them.");
   Report report;
   RETURN_IF_ERROR(Guarded([&]() -> absl::Status {
     RETURN_IF_ERROR(CheckOptions(options));
-    ASSIGN_OR_RETURN(const ModelFile::Ptr file, open());
     return TryMemoryPlans(options, [&](Rebuilt rebuilt) {
-      Generation g{options, path, rebuilt, {file}};
-      absl::Status status = RunPasses(g);
+      Generation g{options, path, rebuilt};
+      absl::Status status = RunAllPasses(g, open);
       report = std::move(g.report);
       return Attempt{std::move(status), report.step_memory};
     });
@@ -288,12 +343,14 @@ absl::StatusOr<Report> Generate(const std::function<absl::StatusOr<ModelFile::Pt
 
 absl::StatusOr<Report> GenerateArtifacts(const std::filesystem::path& model,
                                          const Options& options) {
-  return Generate([&] { return ModelFile::Open(model); }, options, model);
+  return Generate([&] { return ModelFile::Open(model); }, !model.empty(), options, model);
 }
 
 absl::StatusOr<Report> GenerateArtifactsFromBytes(std::string model, const Options& options,
                                                   const std::filesystem::path& origin) {
-  return Generate([&] { return ModelFile::FromBytes(std::move(model), origin); }, options);
+  // A budget may take several attempts, each on a fresh copy.
+  const auto open = [&] { return ModelFile::FromBytes(options.memory_budget ? model : std::move(model), origin); };
+  return Generate(open, /*has_model=*/true, options);
 }
 
 }  // namespace onnxgrad

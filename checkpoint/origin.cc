@@ -61,12 +61,16 @@ absl::StatusOr<std::string> Fingerprint(const std::vector<StoredTensor>& tensors
 }
 
 absl::StatusOr<std::string> FormatOrigin(const std::vector<StoredTensor>& frozen,
-                                         std::optional<double> lora_scale) {
-  if (frozen.empty() && !lora_scale) return "";
+                                         std::optional<double> lora_scale, const std::vector<Report::Entry>& stored) {
   Json json = {{"frozen", Json::object()}};
   if (lora_scale) json["lora_scale"] = *lora_scale;
-  for (const StoredTensor& stored : frozen) {
-    ASSIGN_OR_RETURN(json["frozen"][stored.name], Fingerprint({stored}));
+  for (const Report::Entry& entry : stored) {
+    if (!entry.original_name.empty())
+      json["names"][entry.original_name] = {{"stored", entry.name}, {"transposed", entry.transposed}};
+  }
+  if (frozen.empty() && json.size() == 1) return "";
+  for (const StoredTensor& tensor : frozen) {
+    ASSIGN_OR_RETURN(json["frozen"][tensor.name], Fingerprint({tensor}));
   }
   return json.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
 }

@@ -36,6 +36,14 @@ void Model::SetRoots(const Values& roots) {
   for (Port& port : kept) port.value = *next++;
 }
 
+void SetRoles(const std::vector<PortInfo>& infos, Ports& ports) {
+  for (size_t i = 0; i < ports.size(); ++i) {
+    ports[i].role = infos[i].role;
+    ports[i].of = infos[i].of;
+    ports[i].state = infos[i].state;
+  }
+}
+
 ValueSet NeededValues(const Values& roots) {
   ValueSet needed = SetOf(roots);
   for (const Node* node : TopologicalOrder(roots, nullptr))

@@ -25,6 +25,8 @@ using Ports = std::vector<Port>;
 Port MakePort(std::string name, Value value, Role role, std::string of = "");
 Values ValuesOf(const Ports& ports);
 std::vector<PortInfo> InfoOf(const Ports& ports);
+// The reverse, for what each port means.
+void SetRoles(const std::vector<PortInfo>& infos, Ports& ports);
 
 struct Model {
   std::string name;

@@ -253,6 +253,8 @@ Values GraphReader::ReadNode(const onnx::NodeProto& proto, NameScope& scope) {
     }
   }
   if (arena_.faults().size() > faults || AnyPoisoned(node.inputs)) return {arena_.Poison()};
+  if (source_->options.before_node && call_attributes_ == nullptr)
+    source_->options.before_node(*scope.graph, proto, node);
 
   if (node.Is("Constant")) {
     const Value constant = ReadConstant(node);

@@ -32,6 +32,9 @@ struct ImportOptions {
   // some of their names.
   std::function<absl::StatusOr<std::map<std::string, Value>>(Ports& inputs)> replace_inputs;
 
+  // May change the operands of a node of any graph, before the node is read.
+  std::function<void(const onnx::GraphProto&, const onnx::NodeProto&, Node& node)> before_node;
+
   // Learns the value behind each name of each graph. A loop's body may be reported repeatedly.
   std::function<void(const onnx::GraphProto&, const std::string& name, Value)> on_value;
 };

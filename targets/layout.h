@@ -18,10 +18,14 @@ inline constexpr int kNewestOrtOpset = 21;
 
 // The names by which ONNX Runtime's training API recognises these inputs.
 inline constexpr char kOrtBufferSuffix[] = "_grad.accumulation.buffer";
+inline constexpr char kOrtAccumulatedSuffix[] = "_grad.accumulation.out";
 inline constexpr char kOrtResetFlag[] = "lazy_reset_grad";
 
 // The optimizer model's last output with --skip-nonfinite.
 inline constexpr char kGradientNorm[] = "grad_norm";
+
+// The metadata in which the models list the forward model's outputs, as JSON.
+inline constexpr char kForwardOutputsKey[] = "onnxgrad.forward_outputs";
 
 // What both layouts are made from.
 struct TrainingGraphs {

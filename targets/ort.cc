@@ -11,8 +11,6 @@
 namespace onnxgrad {
 namespace {
 
-constexpr char kAccumulatedSuffix[] = "_grad.accumulation.out";
-
 absl::Status CheckRuntimeLimits(const TrainingGraphs& graphs) {
   Faults faults;
   std::vector<std::string> wrong_types;
@@ -34,7 +32,7 @@ absl::Status CheckRuntimeLimits(const TrainingGraphs& graphs) {
   for (const Ports* ports : {&graphs.training.inputs, &graphs.training.outputs}) {
     for (const Port& port : *ports) {
       if (port.name.ends_with("_grad") || port.name.ends_with(kOrtBufferSuffix) ||
-          port.name.ends_with(kAccumulatedSuffix)) {
+          port.name.ends_with(kOrtAccumulatedSuffix)) {
         faults.Add(Refusal(
             "ONNX Runtime's training API takes the input or output ", Quote(port.name),
             " for a gradient, because of how its name ends. Rename it, or use --target standard."));
@@ -114,7 +112,7 @@ absl::StatusOr<ArtifactModels> LayOutForOrt(Arena& arena, const TrainingGraphs& 
         name + kOrtBufferSuffix, buffer,
         i < parameters.trainable.size() ? Role::kGradientBuffer : Role::kInputGradient, name));
     training.outputs.push_back(
-        MakePort(name + kAccumulatedSuffix, done, Role::kAccumulatedFlag, name));
+        MakePort(name + kOrtAccumulatedSuffix, done, Role::kAccumulatedFlag, name));
   }
   training.inputs.push_back(MakePort(kOrtResetFlag, reset, Role::kResetFlag));
   if (optimizer) models.optimizer = OptimizerModel(arena, *optimizer);

@@ -81,7 +81,7 @@ Model PredictionModel(const Model& evaluation, const std::vector<std::string>& o
   for (const std::string& name : outputs) {
     for (const Ports* ports : {&evaluation.kept, &evaluation.outputs}) {
       const auto found = std::ranges::find(*ports, name, &Port::name);
-      if (found == ports->end() || std::ranges::count(model.outputs, name, &Port::name) > 0) continue;
+      if (found == ports->end() || !IsTyped(found->type) || std::ranges::count(model.outputs, name, &Port::name) > 0) continue;
       model.outputs.push_back({name, found->value, found->type, Role::kOutput});
     }
   }

@@ -178,6 +178,9 @@ void Editor::ForgetDroppedNames() {
   taken_names_.clear();
   graphs_.clear();
   ForEachGraph(*file_->mutable_proto().mutable_graph(), std::bind_front(&Editor::IndexGraph, this));
+  const std::vector<onnx::TensorProto*> tensors = AllTensors(file_->mutable_proto());
+  const std::set<const onnx::TensorProto*> alive(tensors.begin(), tensors.end());
+  std::erase_if(replaced_, [&alive](const auto& entry) { return !alive.contains(entry.first); });
 }
 
 absl::StatusOr<Type> Editor::AppendBlock(const std::vector<std::pair<std::string, Type>>& inputs,

@@ -9,7 +9,6 @@
 #include <vector>
 
 #include "artifacts/export/job.h"
-#include "ir/graph.h"
 
 namespace onnxgrad {
 
@@ -18,9 +17,6 @@ absl::StatusOr<std::vector<OutputFile>> CutEvalModel(ExportJob& job, const std::
 
 // Those inputs of the eval model, weights included, that the wanted outputs depend on.
 absl::StatusOr<std::set<std::string>> InputsOfForwardPass(const ExportJob& job);
-
-// `roots` and all that they depend on.
-ValueSet NeededValues(const Values& roots);
 
 }  // namespace onnxgrad
 

@@ -34,6 +34,16 @@ absl::StatusOr<std::optional<ConvertedModel>> ConvertToStandard(
     const std::filesystem::path& path,
     const std::vector<std::pair<std::string, Type>>& trainable = {});
 
+struct Conversion {
+  std::filesystem::path path;
+  std::optional<std::string> content;  // In place of a file: a model that holds its weights.
+  std::vector<std::pair<std::string, Type>> trainable;
+  bool predicts = false;  // Of an eval model, keeps only what computes the forward model's outputs.
+};
+
+// The same, with more choices.
+absl::StatusOr<std::optional<ConvertedModel>> ConvertModel(Conversion conversion);
+
 // A model's metadata_props. Its weights are not read.
 absl::StatusOr<std::map<std::string, std::string>> ReadMetadata(const std::filesystem::path& path);
 

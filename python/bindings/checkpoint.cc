@@ -96,6 +96,16 @@ void BindCheckpoint(py::module_& module) {
     return Reworded(*warnings);
   });
   module.def("load_checkpoint", &Load);
+  module.def("load_checkpoint_from_bytes", [](const py::bytes& content) {
+    absl::StatusOr<CheckpointState> state = LoadCheckpointFromBytes(content);
+    if (!state.ok()) Raise(state.status());
+    return *std::move(state);
+  });
+  module.def("serialize_checkpoint", [](const CheckpointState& state) {
+    const absl::StatusOr<std::string> content = SerializeCheckpoint(state);
+    if (!content.ok()) Raise(content.status());
+    return py::bytes(*content);
+  });
   module.def("save_checkpoint", &Save, py::arg("state"), py::arg("path"),
              py::arg("inline_limit") = py::none());
 }

@@ -12,11 +12,17 @@ namespace {
 
 namespace fs = std::filesystem;
 
-py::object Convert(const fs::path& path,
-                   const std::vector<std::pair<std::string, Type>>& trainable) {
+py::object Convert(const std::variant<py::bytes, fs::path>& source,
+                   const std::vector<std::pair<std::string, Type>>& trainable, bool predicts) {
+  Conversion conversion{.trainable = trainable, .predicts = predicts};
+  if (const auto* content = std::get_if<py::bytes>(&source)) {
+    conversion.content = *content;
+  } else {
+    conversion.path = std::get<fs::path>(source);
+  }
   absl::StatusOr<std::optional<ConvertedModel>> converted;
   RunInterruptibly([&](const OnProgress&) {
-    converted = ConvertToStandard(path, trainable);
+    converted = ConvertModel(std::move(conversion));
     return converted.status();
   });
   if (!converted->has_value()) return py::none();
@@ -59,7 +65,7 @@ void BindTrainedModels(py::module_& module) {
       .def_readonly("files", &ExportReport::files)
       .def_property_readonly("warnings",
                              [](const ExportReport& self) { return Reworded(self.warnings); });
-  module.def("convert_to_standard", &Convert);
+  module.def("convert_to_standard", &Convert, py::arg("model"), py::arg("trainable"), py::arg("predicts") = false);
   module.def("read_metadata", [](const fs::path& path, const std::string& key) {
     auto metadata = ReadMetadata(path);
     if (!metadata.ok()) Raise(metadata.status());

@@ -1,0 +1,246 @@
+#include "artifacts/adopt.h"
+
+#include <algorithm>
+
+#include "base/dim.h"
+#include "base/dtype.h"
+#include "base/random_tensor.h"
+#include "checkpoint/artifact_set.h"
+#include "checkpoint/checkpoint_file.h"
+#include "checkpoint/file_names.h"
+#include "checkpoint/origin.h"
+#include "optim/update.h"
+#include "targets/network.h"
+#include "targets/ort_optimizer.h"
+
+namespace onnxgrad {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr char kGenerateAgain[] =
+    " Generate the artifacts from the forward model, and load this checkpoint into them.";
+
+absl::Status Misfit(const auto&... cause) {
+  return Refusal("the checkpoint does not fit the artifacts: ", cause...,
+                 ". Name one of theirs with --checkpoint.");
+}
+
+class Adoption {
+ public:
+  Adoption(Generation& g, ArtifactSet set) : g_(g), set_(std::move(set)) {}
+
+  absl::Status Run() {
+    const fs::path path = g_.options.checkpoint.empty() ? set_.checkpoint : g_.options.checkpoint;
+    if (path.empty()) return IoError(Quote(g_.options.adopt), " holds no checkpoint. Give --checkpoint.");
+    ASSIGN_OR_RETURN(CheckpointFile file, OpenCheckpoint(path));
+    checkpoint_ = std::move(file.content);
+    if (checkpoint_.nominal) return Misfit("it is nominal, and holds no values");
+    for (const StoredTensor& stored : checkpoint_.tensors)
+      values_[stored.name] = g_.arena.NewWeight(stored.tensor, stored.name);
+
+    ASSIGN_OR_RETURN(Network training, Read("training"));
+    if (!IsOrt()) AddUpdatedStatistics(g_.arena, training);
+    RETURN_IF_ERROR(TakeTraining(training));
+    RETURN_IF_ERROR(TakeEvaluation());
+    g_.model.constants.insert(g_.model.constants.end(), training.source.constants.begin(),
+                              training.source.constants.end());
+    TakeManifest();
+    RETURN_IF_ERROR(TakeOptimizer());
+    return TakeCheckpoint();
+  }
+
+ private:
+  bool IsOrt() const { return g_.options.target == Target::kOrt; }
+
+  fs::path PathOf(const char* model) const {
+    return g_.options.adopt / Text(g_.options.prefix, model, kModelSuffix);
+  }
+
+  // Both models read the same values: the checkpoint's tensors, and the same data inputs.
+  absl::StatusOr<Network> Read(const char* name) {
+    ASSIGN_OR_RETURN(g_.files.emplace_back(), ModelFile::Open(PathOf(name)));
+    ImportOptions options{.dims = g_.options.dims};
+    options.replace_inputs = [this](Ports& inputs) -> absl::StatusOr<std::map<std::string, Value>> {
+      std::map<std::string, Value> replacements;
+      for (Port& port : inputs) {
+        const Value value = values_.try_emplace(port.name, port.value).first->second;
+        if (value.dtype() != port.value.dtype() || ShapesDiffer(value.type().shape, port.type.shape))
+          return Misfit("it has ", Describe(value), ", not ", port.type);
+        port.value = replacements[port.name] = value;
+      }
+      return replacements;
+    };
+    return ReadNetwork(g_.arena, g_.files.back(), options);
+  }
+
+  static bool IsStored(const Port& port) { return port.value.def()->tensor != nullptr; }
+
+  absl::Status TakeTraining(Network& network) {
+    Model& model = network.model;
+    Signature signature{InfoOf(model.inputs), InfoOf(model.outputs)};
+    for (const Port& port : model.inputs) {
+      if (IsStored(port)) used_.insert(port.name);
+    }
+    const bool knows_roles = std::ranges::count(model.outputs, Role::kUnknown, &Port::role) == 0;
+    RETURN_IF_ERROR(AssignRoles(knows_roles ? FormatRoles(signature) : "", used_, signature));
+    SetRoles(signature.inputs, model.inputs);
+    SetRoles(signature.outputs, model.outputs);
+
+    TrainingGraphs& graphs = g_.graphs;
+    Parameters& parameters = graphs.parameters;
+    graphs.training = {.name = "training"};
+    parameters.statistics = network.overwritten;
+    Values input_gradients;
+    for (const Port& port : model.outputs) {
+      if (port.role == Role::kGradient) {
+        parameters.trainable.push_back(values_.at(port.of));
+        graphs.gradients.push_back(port.value);
+      } else if (port.role == Role::kInputGradient) {
+        parameters.inputs.push_back(values_.at(port.of));
+        input_gradients.push_back(port.value);
+      } else if (port.role == Role::kNextStatistic) {
+        parameters.statistics.push_back(values_.at(port.of));
+        graphs.updated_statistics.push_back(port.value);
+      } else {
+        graphs.training.outputs.push_back(port);
+      }
+    }
+    graphs.gradients.insert(graphs.gradients.end(), input_gradients.begin(), input_gradients.end());
+    if (graphs.gradients.empty()) return Refusal(g_.files.back()->label(), " computes no gradient.");
+    if (IsOrt() && !graphs.updated_statistics.empty()) {
+      return Refusal("target standard spells out how running statistics change, which ONNX Runtime's "
+                     "training API cannot take back.", kGenerateAgain);
+    }
+
+    ValueSet changing = SetOf(parameters.trainable);
+    changing.merge(SetOf(parameters.statistics));
+    for (const Port& port : model.inputs) {
+      const bool is_data = port.role == Role::kInput || port.role == Role::kLossInput;
+      if (!IsStored(port) && !is_data) return Misfit("it lacks ", Quote(port.name));
+      if (!IsStored(port)) graphs.training.inputs.push_back(port);
+      if (IsStored(port) && !changing.contains(port.value.def())) parameters.frozen.push_back(port.value);
+      if (IsStored(port) && (IsOrt() || changing.contains(port.value.def())))
+        parameters.stored.push_back(port.value);
+    }
+    for (const StoredTensor& stored : checkpoint_.tensors) {
+      if (stored.trainable && !used_.contains(stored.name))
+        return Misfit("they have no parameter ", Quote(stored.name));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status TakeEvaluation() {
+    ASSIGN_OR_RETURN(Network network, Read("eval"));
+    ASSIGN_OR_RETURN(const std::vector<std::string> names, KeepForwardOutputs(*g_.files.back(), network));
+    Model& evaluation = g_.graphs.evaluation = network.model;
+    evaluation.name = "eval";
+    for (size_t i = 1; i < evaluation.outputs.size(); ++i) evaluation.outputs[i].role = Role::kOutput;
+    g_.model = std::move(network.source);
+    g_.model.outputs = PredictionModel(evaluation, names).outputs;
+
+    const ValueSet needed = NeededValues(ValuesOf(g_.model.outputs));
+    for (Port& port : g_.graphs.training.inputs) {
+      if (!set_.manifest && !needed.contains(port.value.def())) port.role = Role::kLossInput;
+    }
+    for (const Port& port : evaluation.inputs) {
+      if (!IsStored(port) && std::ranges::count(g_.graphs.training.inputs, port.name, &Port::name) == 0)
+        return Refusal("only the eval model has the input ", Quote(port.name), ". Give the models of one set.");
+    }
+    evaluation.inputs = g_.graphs.training.inputs;
+    return absl::OkStatus();
+  }
+
+  void TakeManifest() {
+    Manifest& manifest = g_.manifest = set_.manifest.value_or(
+        Manifest{.loss = {{"type", "adopted"}, {"output", g_.graphs.training.outputs[0].name}}});
+    manifest.models.clear();
+    manifest.files.clear();
+    manifest.referenced_files.clear();
+    if (manifest.original && !manifest.original->path.empty()) {
+      manifest.original->path = fs::proximate(g_.options.adopt / manifest.original->path,
+                                              fs::absolute(g_.options.output_directory / "."));
+    }
+  }
+
+  absl::Status TakeOptimizer() {
+    if (!fs::exists(PathOf("optimizer"))) return absl::OkStatus();
+    ASSIGN_OR_RETURN(const ModelFile::Ptr file, ModelFile::Open(PathOf("optimizer")));
+    g_.files.push_back(file);
+    Options options;
+    if (IsOrtOptimizerModel(file->proto().graph())) {
+      ASSIGN_OR_RETURN(const OrtOptimizer read, ReadOrtOptimizer(g_.arena, file));
+      if (Producer(read.rate) != nullptr) {
+        return Refusal(file->label(), " computes its own learning rate, which cannot be carried ",
+                       "over. onnxgrad.api trains the set as it is.");
+      }
+      options = read.options;
+    } else {
+      ASSIGN_OR_RETURN(options, OptionsFor(g_.manifest.optimizer));
+    }
+    options.target = g_.options.target;
+    ASSIGN_OR_RETURN(g_.optimizer, MakeOptimizer(options));
+    if (!g_.optimizer) return absl::OkStatus();
+    if (IsOrt() && !(g_.manifest.no_decay.empty() && g_.manifest.lr_scale.empty()))
+      return Refusal("ONNX Runtime's training API has no parameter groups. Use --target standard.");
+    g_.optimizer->undecayed = {g_.manifest.no_decay.begin(), g_.manifest.no_decay.end()};
+    g_.optimizer->rate_scales = g_.manifest.lr_scale;
+    return absl::OkStatus();
+  }
+
+  absl::Status TakeCheckpoint() {
+    const std::string origin = g_.files.front()->metadata()[kOriginKey];
+    ASSIGN_OR_RETURN(g_.report.warnings, CheckOrigin(checkpoint_, origin, used_));
+    ASSIGN_OR_RETURN(const auto fingerprints, FrozenFingerprints(origin));
+    const Parameters& parameters = g_.graphs.parameters;
+    std::vector<StoredTensor> frozen;
+    bool has_changed = false;
+    for (const Value weight : parameters.frozen) {
+      frozen.push_back({weight.def()->name, weight.def()->tensor});
+      ASSIGN_OR_RETURN(const std::string fingerprint, Fingerprint({frozen.back()}));
+      const auto known = fingerprints.find(frozen.back().name);
+      has_changed |= known == fingerprints.end() || known->second != fingerprint;
+    }
+    checkpoint_.origin = origin;
+    if (has_changed) {  // Then the original has other weights than the set.
+      g_.manifest.original.reset();
+      ASSIGN_OR_RETURN(checkpoint_.origin, FormatOrigin(frozen, std::nullopt, {}));
+    }
+    checkpoint_.untrained_mark.clear();
+
+    const ValueSet trainable = SetOf(parameters.trainable);
+    const ValueSet kept = SetOf(parameters.stored);
+    std::erase_if(checkpoint_.tensors, [&](const StoredTensor& stored) {
+      return !kept.contains(values_.at(stored.name).def());
+    });
+    for (StoredTensor& stored : checkpoint_.tensors) {
+      const Value weight = values_.at(stored.name);
+      stored.trainable = trainable.contains(weight.def());
+      if (!stored.trainable || !checkpoint_.optimizer || !g_.optimizer ||
+          !InitialState(*g_.optimizer, weight).empty())
+        continue;
+      // onnxruntime-training saves and wants zeros for its SGD, which has no state.
+      stored.optimizer_state.assign(IsOrt() ? 1 : 0, RandomTensor(weight.dtype(), stored.tensor->dims, {}, ""));
+      stored.state_names.clear();
+    }
+    g_.adopted = std::move(checkpoint_);
+    return absl::OkStatus();
+  }
+
+  Generation& g_;
+  ArtifactSet set_;
+  Checkpoint checkpoint_;
+  std::map<std::string, Value> values_;
+  std::set<std::string> used_;  // The checkpoint's tensors that the training model takes.
+};
+
+}  // namespace
+
+absl::Status AdoptArtifacts(Generation& g) {
+  if (!fs::is_directory(g.options.adopt))
+    return IoError("--adopt: ", Quote(g.options.adopt), " is not a folder. Give that of the artifacts.");
+  ASSIGN_OR_RETURN(ArtifactSet set, FindArtifacts(g.options.adopt, g.options.prefix));
+  return Adoption(g, std::move(set)).Run();
+}
+
+}  // namespace onnxgrad

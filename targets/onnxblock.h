@@ -1,0 +1,29 @@
+// What is particular to the models that ONNX Runtime's onnxblock wrote.
+
+#ifndef ONNXGRAD_TARGETS_ONNXBLOCK_H_
+#define ONNXGRAD_TARGETS_ONNXBLOCK_H_
+
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "onnx/onnx_pb.h"
+
+namespace onnxgrad {
+
+// Its backward pass needs kernels that only onnxruntime-training has.
+bool IsOnnxblockTrainingModel(const onnx::ModelProto& model);
+
+// Leaves the forward pass and the loss, in ordinary operators. All inputs stay.
+absl::Status CutOffBackwardPass(onnx::ModelProto& model);
+
+// No runtime loads its eval models while a BatchNormalization has the outputs of training mode.
+// Returns whether one had.
+bool DropStatisticsOutputs(onnx::ModelProto& model);
+
+// The tensors of the network that its loss reads, or else the graph's outputs.
+std::vector<std::string> OutputsBeforeLoss(const onnx::GraphProto& graph);
+
+}  // namespace onnxgrad
+
+#endif  // ONNXGRAD_TARGETS_ONNXBLOCK_H_
