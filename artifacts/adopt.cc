@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "artifacts/export/original.h"
 #include "base/dim.h"
 #include "base/dtype.h"
 #include "base/random_tensor.h"
@@ -32,7 +33,8 @@ class Adoption {
 
   absl::Status Run() {
     const fs::path path = g_.options.checkpoint.empty() ? set_.checkpoint : g_.options.checkpoint;
-    if (path.empty()) return IoError(Quote(g_.options.adopt), " holds no checkpoint. Give --checkpoint.");
+    if (path.empty())
+      return IoError(Quote(g_.options.adopt), " holds no checkpoint. Give --checkpoint.");
     ASSIGN_OR_RETURN(CheckpointFile file, OpenCheckpoint(path));
     checkpoint_ = std::move(file.content);
     if (checkpoint_.nominal) return Misfit("it is nominal, and holds no values");
@@ -65,7 +67,8 @@ class Adoption {
       std::map<std::string, Value> replacements;
       for (Port& port : inputs) {
         const Value value = values_.try_emplace(port.name, port.value).first->second;
-        if (value.dtype() != port.value.dtype() || ShapesDiffer(value.type().shape, port.type.shape))
+        if (value.dtype() != port.value.dtype() ||
+            ShapesDiffer(value.type().shape, port.type.shape))
           return Misfit("it has ", Describe(value), ", not ", port.type);
         port.value = replacements[port.name] = value;
       }
@@ -107,10 +110,13 @@ class Adoption {
       }
     }
     graphs.gradients.insert(graphs.gradients.end(), input_gradients.begin(), input_gradients.end());
-    if (graphs.gradients.empty()) return Refusal(g_.files.back()->label(), " computes no gradient.");
+    if (graphs.gradients.empty())
+      return Refusal(g_.files.back()->label(), " computes no gradient.");
     if (IsOrt() && !graphs.updated_statistics.empty()) {
-      return Refusal("target standard spells out how running statistics change, which ONNX Runtime's "
-                     "training API cannot take back.", kGenerateAgain);
+      return Refusal(
+          "target standard spells out how running statistics change, which ONNX Runtime's "
+          "training API cannot take back.",
+          kGenerateAgain);
     }
 
     ValueSet changing = SetOf(parameters.trainable);
@@ -119,7 +125,8 @@ class Adoption {
       const bool is_data = port.role == Role::kInput || port.role == Role::kLossInput;
       if (!IsStored(port) && !is_data) return Misfit("it lacks ", Quote(port.name));
       if (!IsStored(port)) graphs.training.inputs.push_back(port);
-      if (IsStored(port) && !changing.contains(port.value.def())) parameters.frozen.push_back(port.value);
+      if (IsStored(port) && !changing.contains(port.value.def()))
+        parameters.frozen.push_back(port.value);
       if (IsStored(port) && (IsOrt() || changing.contains(port.value.def())))
         parameters.stored.push_back(port.value);
     }
@@ -132,10 +139,12 @@ class Adoption {
 
   absl::Status TakeEvaluation() {
     ASSIGN_OR_RETURN(Network network, Read("eval"));
-    ASSIGN_OR_RETURN(const std::vector<std::string> names, KeepForwardOutputs(*g_.files.back(), network));
+    ASSIGN_OR_RETURN(const std::vector<std::string> names,
+                     KeepForwardOutputs(*g_.files.back(), network));
     Model& evaluation = g_.graphs.evaluation = network.model;
     evaluation.name = "eval";
-    for (size_t i = 1; i < evaluation.outputs.size(); ++i) evaluation.outputs[i].role = Role::kOutput;
+    for (size_t i = 1; i < evaluation.outputs.size(); ++i)
+      evaluation.outputs[i].role = Role::kOutput;
     g_.model = std::move(network.source);
     g_.model.outputs = PredictionModel(evaluation, names).outputs;
 
@@ -144,8 +153,10 @@ class Adoption {
       if (!set_.manifest && !needed.contains(port.value.def())) port.role = Role::kLossInput;
     }
     for (const Port& port : evaluation.inputs) {
-      if (!IsStored(port) && std::ranges::count(g_.graphs.training.inputs, port.name, &Port::name) == 0)
-        return Refusal("only the eval model has the input ", Quote(port.name), ". Give the models of one set.");
+      if (!IsStored(port) &&
+          std::ranges::count(g_.graphs.training.inputs, port.name, &Port::name) == 0)
+        return Refusal("only the eval model has the input ", Quote(port.name),
+                       ". Give the models of one set.");
     }
     evaluation.inputs = g_.graphs.training.inputs;
     return absl::OkStatus();
@@ -158,8 +169,8 @@ class Adoption {
     manifest.files.clear();
     manifest.referenced_files.clear();
     if (manifest.original && !manifest.original->path.empty()) {
-      manifest.original->path = fs::proximate(g_.options.adopt / manifest.original->path,
-                                              fs::absolute(g_.options.output_directory / "."));
+      manifest.original->path =
+          PathFrom(g_.options.output_directory, g_.options.adopt / manifest.original->path);
     }
   }
 
@@ -220,7 +231,8 @@ class Adoption {
           !InitialState(*g_.optimizer, weight).empty())
         continue;
       // onnxruntime-training saves and wants zeros for its SGD, which has no state.
-      stored.optimizer_state.assign(IsOrt() ? 1 : 0, RandomTensor(weight.dtype(), stored.tensor->dims, {}, ""));
+      stored.optimizer_state.assign(IsOrt() ? 1 : 0,
+                                    RandomTensor(weight.dtype(), stored.tensor->dims, {}, ""));
       stored.state_names.clear();
     }
     g_.adopted = std::move(checkpoint_);
@@ -238,7 +250,8 @@ class Adoption {
 
 absl::Status AdoptArtifacts(Generation& g) {
   if (!fs::is_directory(g.options.adopt))
-    return IoError("--adopt: ", Quote(g.options.adopt), " is not a folder. Give that of the artifacts.");
+    return IoError("--adopt: ", Quote(g.options.adopt),
+                   " is not a folder. Give that of the artifacts.");
   ASSIGN_OR_RETURN(ArtifactSet set, FindArtifacts(g.options.adopt, g.options.prefix));
   return Adoption(g, std::move(set)).Run();
 }

@@ -87,8 +87,8 @@ void CheckRelevance(const Options& options, Faults& faults) {
   needs("--lora-rank", options.lora_rank.has_value(), !options.lora.empty(), "--lora");
   needs("--lora-alpha", options.lora_alpha.has_value(), !options.lora.empty(), "--lora");
   const bool has_head = options.new_head.has_value();
-  needs("--seed", options.seed.has_value(), !options.lora.empty() || has_head || options.custom_loss,
-        "--lora or --new-head");
+  needs("--seed", options.seed.has_value(),
+        !options.lora.empty() || has_head || options.custom_loss, "--lora or --new-head");
   needs("--head-input", !options.head_input.empty(), has_head, "--new-head");
   needs("--pool", options.pool.has_value(), has_head || options.loss == LossType::kContrastive,
         "--new-head or --loss contrastive");
@@ -118,9 +118,9 @@ void CheckFitsAdoption(const Options& options, Faults& faults) {
   const Options usual;
   ForEachOption([&](auto field, const OptionInfo& info) {
     if (info.flag == nullptr ||
-        IsOneOf(info.keyword, {"adopt", "checkpoint", "artifact_directory", "target", "opset", "dim",
-                               "recompute", "step_model", "no_fuse", "prefix", "dry_run",
-                               "nominal_checkpoint"}))
+        IsOneOf(info.keyword,
+                {"adopt", "checkpoint", "artifact_directory", "target", "opset", "dim", "recompute",
+                 "step_model", "no_fuse", "prefix", "dry_run", "nominal_checkpoint"}))
       return;
     bool is_given = false;
     if constexpr (requires { (options.*field).has_value(); }) {

@@ -63,9 +63,11 @@ absl::StatusOr<std::string> OriginOf(const Generation& g) {
   const AdapterSettings lora = AdapterSettingsFrom(g.options);
   std::vector<Report::Entry> stored = g.report.trainable;
   stored.insert(stored.end(), g.report.statistics.begin(), g.report.statistics.end());
-  if (g.options.target == Target::kOrt) stored.insert(stored.end(), g.report.frozen.begin(), g.report.frozen.end());
-  return FormatOrigin(
-      frozen, g.options.lora.empty() ? std::nullopt : std::optional(lora.alpha / lora.rank), stored);
+  if (g.options.target == Target::kOrt)
+    stored.insert(stored.end(), g.report.frozen.begin(), g.report.frozen.end());
+  return FormatOrigin(frozen,
+                      g.options.lora.empty() ? std::nullopt : std::optional(lora.alpha / lora.rank),
+                      stored);
 }
 
 absl::StatusOr<Checkpoint> FreshCheckpoint(const Generation& g) {

@@ -59,8 +59,9 @@ absl::Status ChooseGroups(Generation& g, Optimizer& optimizer) {
       if (own.scale == group.scale || (own.members.size() < group.members.size() &&
                                        std::ranges::includes(group.members, own.members)))
         continue;
-      return Refusal("--lr-scale: ", Quote(own.pattern), " and ", Quote(group.pattern), " both match ",
-                     Quote(name), ", and neither is a part of the other. Narrow one, or give that ",
+      return Refusal("--lr-scale: ", Quote(own.pattern), " and ", Quote(group.pattern),
+                     " both match ", Quote(name),
+                     ", and neither is a part of the other. Narrow one, or give that ",
                      "parameter a factor of its own.");
     }
   }

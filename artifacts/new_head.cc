@@ -24,13 +24,15 @@ Footing FindFooting(const Ports& outputs) {
       floats != outputs.end() ? floats->value : LastFloatsBefore(outputs.back().value);
   if (!output) return {};
   const std::optional<Probabilities> found = FindProbabilities(output);
-  const std::optional<WeightProduct> layer = HeadOf(found && found->source ? found->source : output);
+  const std::optional<WeightProduct> layer =
+      HeadOf(found && found->source ? found->source : output);
   if (!layer || layer->is_fused || layer->weight_is_left || layer->x_is_transposed ||
       layer->x.def()->scope != nullptr || !layer->x.has_rank())
     return {output};
   // A Gemm takes the tokens of all examples as rows.
   Value x = layer->x;
-  if (const Node* rows = Producer(x); rows != nullptr && (rows->Is("Reshape") || rows->Is("Flatten"))) {
+  if (const Node* rows = Producer(x);
+      rows != nullptr && (rows->Is("Reshape") || rows->Is("Flatten"))) {
     const Value whole = rows->inputs[0];
     if (output.has_rank() && whole.has_rank() && whole.rank() == output.rank() &&
         Same(whole.dim(-1), x.dim(-1)))
@@ -64,8 +66,9 @@ absl::Status CutAt(Value features, ImportedModel& model) {
       return Refusal("--new-head would stand on the model's own ", Quote(name),
                      ". Leave out --head-input, so that it takes that layer's place.");
     }
-    std::erase_if(model.initializers,
-                  [&](const Initializer& weight) { return Identical(weight.value, entry.mapped()); });
+    std::erase_if(model.initializers, [&](const Initializer& weight) {
+      return Identical(weight.value, entry.mapped());
+    });
   }
   absl::erase_if(model.values, [&](const auto& entry) {
     return Producer(entry.second) != nullptr && !needed.contains(entry.second.def());
@@ -91,8 +94,9 @@ absl::Status AddNewHead(Generation& g) {
   if (footing.replaced && footing.replaced.rank() == 2) pooling.feature_axis = x.rank() - 1;
   const int64_t inputs = x.dim(pooling.feature_axis).constant().value_or(0);
   if (inputs <= 0) {
-    return Refusal("--new-head needs the number of features, but axis ", pooling.feature_axis, " of ",
-                   Describe(x), " has no fixed size. Pin it with --dim, or give --head-input.");
+    return Refusal("--new-head needs the number of features, but axis ", pooling.feature_axis,
+                   " of ", Describe(x),
+                   " has no fixed size. Pin it with --dim, or give --head-input.");
   }
   if (!pooling.pool && x.rank() > 3)
     return Refusal("--new-head would stand on the pixels of ", Describe(x), ". Give --pool mean.");
@@ -125,9 +129,12 @@ absl::Status AddNewHead(Generation& g) {
   model.declared_outputs = {TensorType(logits.dtype(), declared)};
 
   const std::string pool = pooling.pool ? SpellingOf(*pooling.pool) : "";
-  g.manifest.head = {{"classes", *options.new_head}, {"input", name},
-                     {"feature_axis", pooling.feature_axis}, {"pool", pool},
-                     {"mask", pooling.mask_name}, {"seed", options.seed.value_or(0)}};
+  g.manifest.head = {{"classes", *options.new_head},
+                     {"input", name},
+                     {"feature_axis", pooling.feature_axis},
+                     {"pool", pool},
+                     {"mask", pooling.mask_name},
+                     {"seed", options.seed.value_or(0)}};
   g.report.head_note =
       Text(inputs, " features on axis ", pooling.feature_axis, " of ", Describe(x),
            pool.empty() ? "" : Text(", pooled by ", pool),

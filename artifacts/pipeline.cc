@@ -5,13 +5,13 @@
 
 #include "artifacts/adopt.h"
 #include "artifacts/check_options.h"
-#include "artifacts/free_batch/free_batch.h"
-#include "artifacts/groups.h"
-#include "artifacts/new_head.h"
 #include "artifacts/export/original.h"
 #include "artifacts/files.h"
 #include "artifacts/forward.h"
+#include "artifacts/free_batch/free_batch.h"
+#include "artifacts/groups.h"
 #include "artifacts/memory_budget.h"
+#include "artifacts/new_head.h"
 #include "artifacts/summary.h"
 #include "artifacts/validate.h"
 #include "autograd/composites/recognize.h"
@@ -116,7 +116,8 @@ absl::Status MakeTrainingGraph(Generation& g) {
 absl::Status AddBackwardPass(Generation& g) {
   const Value loss = g.graphs.training.outputs[0].value;
   ASSIGN_OR_RETURN(g.graphs.gradients,
-                   Differentiate(g.arena, *g.rules, loss, g.graphs.parameters.differentiated(), g.options.loss_scale));
+                   Differentiate(g.arena, *g.rules, loss, g.graphs.parameters.differentiated(),
+                                 g.options.loss_scale));
   return absl::OkStatus();
 }
 
@@ -134,7 +135,9 @@ absl::Status LayOut(Generation& g) {
       std::clamp(g.model.opset, kOldestOutputOpset, IsOrt(g) ? kNewestOrtOpset : NewestOpset()));
   const Values& trainable = g.graphs.parameters.trainable;
   if (g.options.step_model && !g.optimizer) {
-    return Refusal("--step-model needs ", trainable.empty() ? "a parameter to update, but only inputs have gradients." : "a set with an optimizer model.");
+    return Refusal("--step-model needs ",
+                   trainable.empty() ? "a parameter to update, but only inputs have gradients."
+                                     : "a set with an optimizer model.");
   }
   ASSIGN_OR_RETURN(g.models, IsOrt(g) ? LayOutForOrt(g.arena, g.graphs, g.optimizer)
                                       : LayOutForStandard(g.arena, g.graphs, g.optimizer));
@@ -192,7 +195,8 @@ Values WithTiles(Generation& g, const Model& model) {
 }
 
 Values WithGuardedStatistics(Generation& g, const Model& model) {
-  return g.optimizer && g.optimizer->skips_nonfinite ? WithStatisticsOfFiniteSteps(model) : model.roots();
+  return g.optimizer && g.optimizer->skips_nonfinite ? WithStatisticsOfFiniteSteps(model)
+                                                     : model.roots();
 }
 
 Values WithoutLastFaults(Generation& g, const Model& model) {
@@ -349,7 +353,9 @@ absl::StatusOr<Report> GenerateArtifacts(const std::filesystem::path& model,
 absl::StatusOr<Report> GenerateArtifactsFromBytes(std::string model, const Options& options,
                                                   const std::filesystem::path& origin) {
   // A budget may take several attempts, each on a fresh copy.
-  const auto open = [&] { return ModelFile::FromBytes(options.memory_budget ? model : std::move(model), origin); };
+  const auto open = [&] {
+    return ModelFile::FromBytes(options.memory_budget ? model : std::move(model), origin);
+  };
   return Generate(open, /*has_model=*/true, options);
 }
 

@@ -46,7 +46,8 @@ std::string RandomBlock(std::vector<uint32_t> seeds, uint64_t index, uint64_t co
 
 }  // namespace
 
-TensorPtr RandomTensor(DType dtype, const Ints& dims, const Start& start, const std::string& label) {
+TensorPtr RandomTensor(DType dtype, const Ints& dims, const Start& start,
+                       const std::string& label) {
   const auto seed = static_cast<uint64_t>(start.seed.value_or(0));
   std::vector<uint32_t> seeds = {static_cast<uint32_t>(seed), static_cast<uint32_t>(seed >> 32U)};
   for (const char letter : label) seeds.push_back(static_cast<unsigned char>(letter));

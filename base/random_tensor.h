@@ -9,8 +9,8 @@
 
 namespace onnxgrad {
 
-// The values follow from `start` and `label` alone, on every platform, and are made only as they are
-// read. `dtype` is float32 or float64.
+// The values follow from `start` and `label` alone, on every platform, and are made only as they
+// are read. `dtype` is float32 or float64.
 TensorPtr RandomTensor(DType dtype, const Ints& dims, const Start& start, const std::string& label);
 
 // How PyTorch starts the weight and the bias of a layer with that many inputs.

@@ -16,7 +16,7 @@ inline constexpr char kSafetensorsFile[] = "checkpoint.safetensors";
 inline constexpr const char* kAllArtifactFiles[] = {
     "training_model.onnx", "eval_model.onnx",  "optimizer_model.onnx", "step_model.onnx",
     kWeightsFile,          kOrtCheckpointFile, kOrtCheckpointDataFile, kNominalCheckpointFile,
-    kSafetensorsFile, kManifestFile, "prediction_model.onnx"};
+    kSafetensorsFile,      kManifestFile,      "prediction_model.onnx"};
 
 }  // namespace onnxgrad
 

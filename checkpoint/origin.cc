@@ -61,12 +61,14 @@ absl::StatusOr<std::string> Fingerprint(const std::vector<StoredTensor>& tensors
 }
 
 absl::StatusOr<std::string> FormatOrigin(const std::vector<StoredTensor>& frozen,
-                                         std::optional<double> lora_scale, const std::vector<Report::Entry>& stored) {
+                                         std::optional<double> lora_scale,
+                                         const std::vector<Report::Entry>& stored) {
   Json json = {{"frozen", Json::object()}};
   if (lora_scale) json["lora_scale"] = *lora_scale;
   for (const Report::Entry& entry : stored) {
     if (!entry.original_name.empty())
-      json["names"][entry.original_name] = {{"stored", entry.name}, {"transposed", entry.transposed}};
+      json["names"][entry.original_name] = {{"stored", entry.name},
+                                            {"transposed", entry.transposed}};
   }
   if (frozen.empty() && json.size() == 1) return "";
   for (const StoredTensor& tensor : frozen) {

@@ -23,7 +23,8 @@ absl::StatusOr<std::string> Fingerprint(const std::vector<StoredTensor>& tensors
 // The text for kOriginKey; "" if there is nothing to agree on. `lora_scale` is alpha / rank.
 // It also carries the original names of the `stored` tensors, so that a checkpoint knows them.
 absl::StatusOr<std::string> FormatOrigin(const std::vector<StoredTensor>& frozen,
-                                         std::optional<double> lora_scale, const std::vector<Report::Entry>& stored);
+                                         std::optional<double> lora_scale,
+                                         const std::vector<Report::Entry>& stored);
 
 // The Fingerprint of each frozen tensor in such a text, by name.
 absl::StatusOr<std::map<std::string, std::string>> FrozenFingerprints(const std::string& origin);

@@ -109,10 +109,15 @@ template <typename Number>
 void Parse(const std::string& flag, const std::string& text, std::map<std::string, Number>& map) {
   const size_t sign = text.rfind('=');
   if (sign == std::string::npos || sign == 0)
-    throw CLI::ValidationError(flag, "'" + text + (std::integral<Number> ? "' is not NAME=SIZE, such as batch=8" : "' is not PATTERN=X, such as 'encoder.*=0.1'"));
+    throw CLI::ValidationError(
+        flag, "'" + text +
+                  (std::integral<Number> ? "' is not NAME=SIZE, such as batch=8"
+                                         : "' is not PATTERN=X, such as 'encoder.*=0.1'"));
   const auto number = ParseNumber<Number>(flag, text.substr(sign + 1));
   const auto& [name, earlier] = *map.emplace(text.substr(0, sign), number).first;
-  if (earlier != number) throw CLI::ValidationError(flag, "'" + name + "' is given two " + (std::integral<Number> ? "sizes" : "factors"));
+  if (earlier != number)
+    throw CLI::ValidationError(
+        flag, "'" + name + "' is given two " + (std::integral<Number> ? "sizes" : "factors"));
 }
 
 template <typename Field>

@@ -120,8 +120,14 @@ absl::StatusOr<Port> LossFromFile(Arena& arena, const Ports& given, const LossMo
 // What a custom loss sees of the model. It adds its inputs and outputs to `result`.
 class ForwardModel : public Forward {
  public:
-  ForwardModel(Arena& arena, ImportedModel& model, const Ports& given, Model& result, std::optional<int64_t> seed)
-      : arena_(arena), model_(model), result_(result), seed_(seed), outputs_(ValuesOf(given)), read_(given) {}
+  ForwardModel(Arena& arena, ImportedModel& model, const Ports& given, Model& result,
+               std::optional<int64_t> seed)
+      : arena_(arena),
+        model_(model),
+        result_(result),
+        seed_(seed),
+        outputs_(ValuesOf(given)),
+        read_(given) {}
 
   Builder builder() const override { return Builder(&arena_); }
   const Values& outputs() const override { return outputs_; }
@@ -145,7 +151,8 @@ class ForwardModel : public Forward {
   }
 
   Value Parameter(const std::string& name, const Ints& dims, const Start& start) override {
-    const Start seeded = {start.mean, start.bound, start.deviation, start.seed ? start.seed : seed_};
+    const Start seeded = {start.mean, start.bound, start.deviation,
+                          start.seed ? start.seed : seed_};
     return model_.AddParameter(arena_, name, RandomTensor(DType::kFloat32, dims, seeded, name));
   }
 
@@ -167,7 +174,7 @@ class ForwardModel : public Forward {
 };
 
 absl::StatusOr<Port> CustomLoss(Arena& arena, const Ports& given, ImportedModel& model,
- const Options& options, Model& result) {
+                                const Options& options, Model& result) {
   const Arena::Origin origin(arena, "loss", [] { return std::string("the loss"); });
   ForwardModel forward(arena, model, given, result, options.seed);
   const Value loss = options.custom_loss(forward);
@@ -204,7 +211,8 @@ Value Forward::output(size_t index) const {
       Text("it reads output ", index, ", but gets only ", Count(outputs().size(), "tensor")));
 }
 
-Value Forward::Parameter(const std::string& /*name*/, const Ints& /*dims*/, const Start& /*start*/) {
+Value Forward::Parameter(const std::string& /*name*/, const Ints& /*dims*/,
+                         const Start& /*start*/) {
   return builder().Fail("this model takes no new parameters");
 }
 

@@ -16,7 +16,8 @@ int64_t FeatureAxis(Value x) {
   const int64_t last = x.rank() - 1;
   for (const Node* node = Producer(x); node != nullptr;) {
     const std::string& op = node->op_type;
-    if (absl::StrContains(op, "Conv") || op.ends_with("Pool") || op == "BatchNormalization") return 1;
+    if (absl::StrContains(op, "Conv") || op.ends_with("Pool") || op == "BatchNormalization")
+      return 1;
     if (absl::StrContains(op, "MatMul") || op == "LayerNormalization") return last;
     const bool moves_axes = node->Is("Transpose");
     const auto source = std::ranges::find_if(node->inputs, [&](Value input) {

@@ -9,22 +9,10 @@
 #include "base/dtype.h"
 #include "base/limits.h"
 #include "onnx_io/graph_reader.h"
+#include "onnx_io/proto_walk.h"
 
 namespace onnxgrad {
 namespace {
-
-using Infos = std::vector<const onnx::ValueInfoProto*>;
-
-// Older models list their initializers as inputs too.
-Infos TrueInputs(const onnx::GraphProto& graph) {
-  absl::flat_hash_set<std::string> weights;
-  for (const auto& tensor : graph.initializer()) weights.insert(tensor.name());
-  Infos inputs;
-  for (const auto& input : graph.input()) {
-    if (!weights.contains(input.name())) inputs.push_back(&input);
-  }
-  return inputs;
-}
 
 // What the names of dims mean in one model.
 struct DimMeanings {
@@ -156,7 +144,7 @@ absl::StatusOr<ImportedModel> ImportModel(Arena& arena, const ModelFile::Ptr& fi
     model.metadata[entry.key()] = entry.value();
     dims.from_dynamo |= entry.key().starts_with("pkg.torch.export");
   }
-  const Infos inputs = TrueInputs(graph);
+  const std::vector<const onnx::ValueInfoProto*> inputs = TrueInputs(graph);
   for (const auto* input : inputs) {
     TypeFromProto(input->type(), [&](const std::string& name) {
       model.dim_names.insert(name);

@@ -41,7 +41,7 @@ struct ImportOptions {
 
 struct Initializer {
   Value value;
-  Metadata metadata;  // What the exporter noted about it.
+  Metadata metadata;      // What the exporter noted about it.
   bool is_fresh = false;  // Added by onnxgrad in order to train, so it needs no --requires-grad.
 };
 

@@ -70,6 +70,16 @@ std::set<std::string> NamesInUse(onnx::ModelProto& model) {
   return names;
 }
 
+std::vector<const onnx::ValueInfoProto*> TrueInputs(const onnx::GraphProto& graph) {
+  std::set<std::string_view> weights;
+  for (const auto& tensor : graph.initializer()) weights.insert(tensor.name());
+  std::vector<const onnx::ValueInfoProto*> inputs;
+  for (const auto& input : graph.input()) {
+    if (!weights.contains(input.name())) inputs.push_back(&input);
+  }
+  return inputs;
+}
+
 absl::Status DropUnneeded(onnx::ModelProto& model, const std::set<std::string>& kept_inputs) {
   onnx::GraphProto& graph = *model.mutable_graph();
   std::vector<std::string> outputs;

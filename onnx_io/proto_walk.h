@@ -22,6 +22,9 @@ void ForEachNodeList(onnx::ModelProto& model, const std::function<void(NodeProto
 // All initializers, and the tensors of all attributes.
 std::vector<onnx::TensorProto*> AllTensors(onnx::ModelProto& model);
 
+// Without the initializers, which older models list as inputs too.
+std::vector<const onnx::ValueInfoProto*> TrueInputs(const onnx::GraphProto& graph);
+
 // The values that a node reads, or that a graph or function returns.
 std::set<std::string> NamesInUse(onnx::ModelProto& model);
 

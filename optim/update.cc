@@ -77,7 +77,9 @@ UpdatedTensor UpdateTensor(const Optimizer& optimizer, Value rate, Value step, V
   for (const auto& [name, input] : updated.state_inputs) {
     before.push_back(input);
     const Value next = update.state[name];
-    after.push_back(InPlaceOf(input, name == kRemainder ? next : if_taken(next, ShapedFor(optimizer, input)), given.at(name), Text("the state ", Quote(name))));
+    after.push_back(
+        InPlaceOf(input, name == kRemainder ? next : if_taken(next, ShapedFor(optimizer, input)),
+                  given.at(name), Text("the state ", Quote(name))));
   }
   for (const auto& [name, value] : update.state) {
     if (!given.contains(name))
@@ -118,8 +120,8 @@ Value JointNorm(const Values& gradients) {
 
 Value IsFinite(Value norm) { return norm < std::numeric_limits<double>::infinity(); }
 
-Updates Update(const Optimizer& optimizer, Value learning_rate, Value step, const Values& parameters,
-               Values gradients) {
+Updates Update(const Optimizer& optimizer, Value learning_rate, Value step,
+               const Values& parameters, Values gradients) {
   const Arena::Origin origin(*step.arena(), "optimizer",
                              [] { return std::string("the optimizer"); });
   for (Value& gradient : gradients) gradient = Widen(ShapedFor(optimizer, gradient));
@@ -130,7 +132,8 @@ Updates Update(const Optimizer& optimizer, Value learning_rate, Value step, cons
     const Value scale = Min(*optimizer.clip_grad_norm / (norm + 1e-6), 1);
     for (Value& gradient : gradients) gradient = gradient * Cast(scale, gradient.dtype());
   }
-  const Value is_taken = optimizer.skips_nonfinite ? IsFinite(Cast(norm, DType::kFloat32)) : Value();
+  const Value is_taken =
+      optimizer.skips_nonfinite ? IsFinite(Cast(norm, DType::kFloat32)) : Value();
   for (size_t i = 0; i < parameters.size(); ++i) {
     updates.tensors.push_back(
         UpdateTensor(optimizer, learning_rate, step, parameters[i], gradients[i], is_taken));

@@ -31,8 +31,8 @@ struct Updates {
 
 // `learning_rate` is a float32 scalar, and `step` an int64 one that counts from 1. A runtime may
 // write each result over the value that it follows from.
-Updates Update(const Optimizer& optimizer, Value learning_rate, Value step, const Values& parameters,
-               Values gradients);
+Updates Update(const Optimizer& optimizer, Value learning_rate, Value step,
+               const Values& parameters, Values gradients);
 
 }  // namespace onnxgrad
 

@@ -175,9 +175,10 @@ class Chooser {
                          Describe(value), ".", causes, " Leave it out, or check --loss-input."));
     }
     for (const Value value : candidates) {
-      if (!fresh_.contains(value.def()) || named_.contains(value.def()) || is_active(value)) continue;
-      faults.Add(Refusal("the loss does not depend differentiably on the new ", Describe(value), ".",
-                         causes, " Check --loss-input."));
+      if (!fresh_.contains(value.def()) || named_.contains(value.def()) || is_active(value))
+        continue;
+      faults.Add(Refusal("the loss does not depend differentiably on the new ", Describe(value),
+                         ".", causes, " Check --loss-input."));
     }
     for (const Selection::Glob& glob : selections_.trainable.globs) {
       const auto is_accounted_for = [&](Value value) {

@@ -115,7 +115,7 @@ absl::StatusOr<Selections> Select(const ImportedModel& model, const ExportRecord
     ASSIGN_OR_RETURN(selections.trainable,
                      selector.Select("--requires-grad", *options.requires_grad, true, refuse));
     if (!options.allow_no_parameters && faults.empty() && options.lora.empty() &&
- std::ranges::none_of(model.initializers, &Initializer::is_fresh) &&
+        std::ranges::none_of(model.initializers, &Initializer::is_fresh) &&
         selections.trainable.named.empty() && selections.trainable.globs.empty()) {
       return Refusal(
           "--requires-grad is an empty list, so there is nothing to train. Leave it out to train "

@@ -59,7 +59,8 @@ absl::StatusOr<Network> ConvertOptimizer(Arena& arena, const ModelFile::Ptr& fil
   ASSIGN_OR_RETURN(const OrtOptimizer source, ReadOrtOptimizer(arena, file));
   ASSIGN_OR_RETURN(const std::optional<Optimizer> optimizer, MakeOptimizer(source.options));
   Values parameters;
-  for (const auto& [name, type] : conversion.trainable) parameters.push_back(arena.NewInput(type, name));
+  for (const auto& [name, type] : conversion.trainable)
+    parameters.push_back(arena.NewInput(type, name));
   Model model = StandardOptimizerModel(arena, parameters, parameters, *optimizer);
 
   Port& rate = *std::ranges::find(model.inputs, Role::kLearningRate, &Port::role);

@@ -44,7 +44,9 @@ absl::StatusOr<Values> AccumulatedGradients(const ImportedModel& source, const P
   for (const Node* node : EveryNode(source)) {
     if (!node->IsMicrosoft(kAccumulator)) continue;
     const NodeView n = View(*node);
-    const size_t i = std::ranges::find(buffers, n.x(0).def(), [](const Port& port) { return port.value.def(); }) - buffers.begin();
+    const size_t i = std::ranges::find(buffers, n.x(0).def(),
+                                       [](const Port& port) { return port.value.def(); }) -
+                     buffers.begin();
     if (i == buffers.size() || gradients[i] || !n.x(1)) {
       return Refusal(Describe(*node), " does not add a gradient to a buffer of its own, which is ",
                      "all that can be converted. Run these artifacts on onnxruntime-training.");
@@ -75,7 +77,8 @@ absl::Status AddGradients(Arena& arena, bool is_onnxblock, Network& network) {
     buffer.of = port.name.substr(0, port.name.rfind(kOrtBufferSuffix));
     sources.push_back(network.source.values[buffer.of]);
     if (!sources.back())
-      return Refusal("the input ", Quote(port.name), " lacks its parameter. Generate the artifacts again.");
+      return Refusal("the input ", Quote(port.name),
+                     " lacks its parameter. Generate the artifacts again.");
   }
   std::erase_if(model.inputs, [](const Port& port) {
     return port.name == kOrtResetFlag || port.name.ends_with(kOrtBufferSuffix);
@@ -89,7 +92,8 @@ absl::Status AddGradients(Arena& arena, bool is_onnxblock, Network& network) {
   for (size_t i = 0; i < buffers.size(); ++i) {
     const Port& buffer = buffers[i];
     if (!gradients[i])
-      return Refusal("the input ", Quote(buffer.name), " lacks its gradient. Generate the artifacts again.");
+      return Refusal("the input ", Quote(buffer.name),
+                     " lacks its gradient. Generate the artifacts again.");
     const bool fits = SameShape(gradients[i].type().shape, sources[i].type().shape);
     model.outputs.push_back(
         {buffer.of + "_grad", fits ? gradients[i] : ReshapeLike(gradients[i], sources[i]),
@@ -126,8 +130,9 @@ absl::StatusOr<std::vector<std::string>> ForwardOutputs(const ModelFile& file) {
     ASSIGN_OR_RETURN(set, FindArtifacts(file.paths().front(), ""));
   }
   if (!set.manifest) {
-    return Refusal("a model of version 0.1 does not say which outputs the forward model has. Give "
-                   "it as a file beside its manifest, or generate the artifacts again.");
+    return Refusal(
+        "a model of version 0.1 does not say which outputs the forward model has. Give "
+        "it as a file beside its manifest, or generate the artifacts again.");
   }
   std::vector<std::string> names;
   for (const PortInfo& output : set.manifest->forward_outputs) names.push_back(output.name);
@@ -147,8 +152,10 @@ absl::StatusOr<Network> ReadNetwork(Arena& arena, const ModelFile::Ptr& file,
   RETURN_IF_ERROR(TakeOverRoles(file->metadata(), model));
   if (std::ranges::count(model.inputs, kOrtResetFlag, &Port::name) == 0) return network;
   RETURN_IF_ERROR(AddGradients(arena, is_onnxblock, network));
-  for (Port& port : model.outputs) port.role = port.role == Role::kUnknown ? Role::kOutput : port.role;
-  FindOverwritten(is_onnxblock ? TopologicalOrder(model.roots(), nullptr) : EveryNode(network.source), network);
+  for (Port& port : model.outputs)
+    port.role = port.role == Role::kUnknown ? Role::kOutput : port.role;
+  FindOverwritten(
+      is_onnxblock ? TopologicalOrder(model.roots(), nullptr) : EveryNode(network.source), network);
   return network;
 }
 

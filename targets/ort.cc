@@ -46,7 +46,8 @@ absl::Status CheckRuntimeLimits(const TrainingGraphs& graphs) {
 Value NormOfSequence(Value gradients) {
   const auto add = [gradients](Value index, const Values& sum) {
     const Value gradient = Op("SequenceAt", {gradients, index});
-    return Values{WithShape(sum[0] + Op("ReduceSumSquare", {gradient}, {{"keepdims", 0}}), Shape())};
+    return Values{
+        WithShape(sum[0] + Op("ReduceSumSquare", {gradient}, {{"keepdims", 0}}), Shape())};
   };
   const Value zero = gradients.builder().Scalar(0, DType::kFloat32);
   return Sqrt(Repeat(Op("SequenceLength", {gradients}), {zero}, add)[0]);

@@ -36,7 +36,8 @@ absl::StatusOr<Options> OptionsOf(const Node& node, const Ports& outputs) {
   if (options.skip_nonfinite) operands.pop_back();
   std::vector<std::string> found;
   for (size_t i = 1; i < operands.size(); ++i) {
-    if (const Node* clip = Producer(operands[i]); clip != nullptr && clip->IsMicrosoft("InplaceClipGradNorm")) {
+    if (const Node* clip = Producer(operands[i]);
+        clip != nullptr && clip->IsMicrosoft("InplaceClipGradNorm")) {
       options.clip_grad_norm = View(*clip).Float("max_norm", 1);
       operands[i] = View(*clip).x();
     }
@@ -63,7 +64,8 @@ absl::StatusOr<OrtOptimizer> ReadOrtOptimizer(Arena& arena, const ModelFile::Ptr
     ASSIGN_OR_RETURN(Options options, OptionsOf(*node, source.outputs));
     return OrtOptimizer{std::move(options), source.inputs, node->inputs[0]};
   }
-  return Refusal(file->label(), " has neither ", kAdamW, " nor ", kSgd, ". Give the optimizer model.");
+  return Refusal(file->label(), " has neither ", kAdamW, " nor ", kSgd,
+                 ". Give the optimizer model.");
 }
 
 }  // namespace onnxgrad

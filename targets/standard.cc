@@ -47,7 +47,8 @@ void AddUpdate(Arena& arena, const Values& trainable, Values gradients, const Op
     }
   }
   if (optimizer.skips_nonfinite)
-    model.outputs.push_back(MakePort(kGradientNorm, Cast(norm, DType::kFloat32), Role::kGradientNorm));
+    model.outputs.push_back(
+        MakePort(kGradientNorm, Cast(norm, DType::kFloat32), Role::kGradientNorm));
 }
 
 }  // namespace
@@ -81,7 +82,9 @@ Model PredictionModel(const Model& evaluation, const std::vector<std::string>& o
   for (const std::string& name : outputs) {
     for (const Ports* ports : {&evaluation.kept, &evaluation.outputs}) {
       const auto found = std::ranges::find(*ports, name, &Port::name);
-      if (found == ports->end() || !IsTyped(found->type) || std::ranges::count(model.outputs, name, &Port::name) > 0) continue;
+      if (found == ports->end() || !IsTyped(found->type) ||
+          std::ranges::count(model.outputs, name, &Port::name) > 0)
+        continue;
       model.outputs.push_back({name, found->value, found->type, Role::kOutput});
     }
   }
@@ -134,7 +137,9 @@ ArtifactModels LayOutForStandard(Arena& arena, const TrainingGraphs& graphs,
     outputs.push_back(PortLike(parameters.statistics[i], "_next", graphs.updated_statistics[i],
                                Role::kNextStatistic));
   }
-  if (optimizer) models.optimizer = StandardOptimizerModel(arena, parameters.trainable, graphs.gradients, *optimizer);
+  if (optimizer)
+    models.optimizer =
+        StandardOptimizerModel(arena, parameters.trainable, graphs.gradients, *optimizer);
   return models;
 }
 

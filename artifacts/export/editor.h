@@ -53,8 +53,8 @@ class Editor {
   // Frees the names of what has been deleted from the main graph. No site may be used afterwards.
   void ForgetDroppedNames();
 
-  // Adds what `body` computes from these tensors to the end of the main graph, in the model's opset.
-  // A tensor that has the name `output` is renamed. Returns the result's type.
+  // Adds what `body` computes from these tensors to the end of the main graph, in the model's
+  // opset. A tensor that has the name `output` is renamed. Returns the result's type.
   absl::StatusOr<Type> AppendBlock(const std::vector<std::pair<std::string, Type>>& inputs,
                                    const std::function<Value(const Values&)>& body,
                                    const std::string& prefix, const std::string& output);

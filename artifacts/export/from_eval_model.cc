@@ -76,7 +76,7 @@ absl::StatusOr<std::vector<OutputFile>> Files(const ExportJob& job, const Model&
                                               const std::string& name) {
   SharedWeights weights(job.options.external_data || NeedsDataFile(model) ? name + ".data" : "");
   SaveOptions save_options{opset, job.eval_file->metadata()};
-  for (const char* key : {kPackedProductsKey, kRolesKey, kOriginKey})
+  for (const char* key : {kPackedProductsKey, kRolesKey, kOriginKey, kForwardOutputsKey})
     save_options.metadata.erase(key);
   ASSIGN_OR_RETURN(SavedModel saved, SaveModel(model, save_options, weights));
   std::vector<OutputFile> files;

@@ -16,7 +16,8 @@ namespace onnxgrad {
 namespace {
 
 // Gives the model these outputs, and drops what they do not need.
-absl::Status CutAt(const Ports& outputs, onnx::ModelProto& model, const std::set<std::string>& kept_inputs) {
+absl::Status CutAt(const Ports& outputs, onnx::ModelProto& model,
+                   const std::set<std::string>& kept_inputs) {
   onnx::GraphProto& graph = *model.mutable_graph();
   std::map<std::string, onnx::ValueInfoProto> declared;
   for (const onnx::ValueInfoProto& output : graph.output()) declared[output.name()] = output;
@@ -44,12 +45,14 @@ std::string DataFileName(const ExportJob& job, ModelFile& original, const std::s
 
 class OriginalExport {
  public:
-  OriginalExport(ExportJob& job, const ModelFile::Ptr& original) : job_(job), original_(original), editor_(original) {}
+  OriginalExport(ExportJob& job, const ModelFile::Ptr& original)
+      : job_(job), original_(original), editor_(original) {}
 
   absl::StatusOr<std::optional<std::vector<OutputFile>>> Run(const std::string& name) {
     const Manifest& manifest = job_.set.manifest.value();
     const std::vector<std::string>& named = job_.options.output_names;
-    has_head_ = !manifest.head.empty() && (named.empty() || std::ranges::count(named, kHeadOutput) > 0);
+    has_head_ =
+        !manifest.head.empty() && (named.empty() || std::ranges::count(named, kHeadOutput) > 0);
     if (has_head_ && is_switchable()) return Obstacle("the original has no place for the new head");
     if (has_head_ && named.size() > 1) return std::nullopt;
     if (manifest.free_batch) {
@@ -159,7 +162,8 @@ class OriginalExport {
     const auto is_trained = [&](const ValueDef* value) {
       return value != nullptr && value->tensor != nullptr && trained.contains(value->name);
     };
-    if (!trained.empty() && !has_head_ && std::ranges::none_of(NeededValues(ValuesOf(outputs)), is_trained))
+    if (!trained.empty() && !has_head_ &&
+        std::ranges::none_of(NeededValues(ValuesOf(outputs)), is_trained))
       job_.report.warnings.emplace_back(kNothingTrainedWarning);
   }
 

@@ -32,17 +32,6 @@ absl::StatusOr<std::string> ModelFingerprint(ModelFile& file) {
   return Fingerprint(parts);
 }
 
-// A link keeps its own name, since the model's data files lie beside that.
-std::string PathFrom(const fs::path& folder, const fs::path& model) {
-  std::error_code error;
-  const fs::path from = fs::weakly_canonical(fs::current_path() / folder, error);
-  const fs::path to =
-      fs::weakly_canonical(fs::absolute(model).parent_path(), error) / model.filename();
-  // Folders that share only the root do not move together.
-  const auto shared = std::distance(to.begin(), std::ranges::mismatch(to, from).in1);
-  return (shared > 1 ? to.lexically_relative(from) : to).generic_string();
-}
-
 absl::StatusOr<ModelFile::Ptr> OpenAndCheck(const fs::path& path, ExportJob& job) {
   job.set.files.push_back(path);
   ASSIGN_OR_RETURN(ModelFile::Ptr file, ModelFile::Open(path));
@@ -54,6 +43,16 @@ absl::StatusOr<ModelFile::Ptr> OpenAndCheck(const fs::path& path, ExportJob& job
 }
 
 }  // namespace
+
+std::string PathFrom(const fs::path& folder, const fs::path& model) {
+  std::error_code error;
+  const fs::path from = fs::weakly_canonical(fs::current_path() / folder, error);
+  const fs::path to =
+      fs::weakly_canonical(fs::absolute(model).parent_path(), error) / model.filename();
+  // Folders that share only the root do not move together.
+  const auto shared = std::distance(to.begin(), std::ranges::mismatch(to, from).in1);
+  return (shared > 1 ? to.lexically_relative(from) : to).generic_string();
+}
 
 absl::StatusOr<Manifest::Original> DescribeOriginal(ModelFile& model, const fs::path& path,
                                                     const fs::path& folder) {

@@ -9,6 +9,9 @@
 
 namespace onnxgrad {
 
+// A link keeps its own name, since the model's data files lie beside that.
+std::string PathFrom(const std::filesystem::path& folder, const std::filesystem::path& model);
+
 // For the manifest in `folder`. `path` is empty if the model came as bytes.
 absl::StatusOr<Manifest::Original> DescribeOriginal(ModelFile& model,
                                                     const std::filesystem::path& path,

@@ -60,8 +60,10 @@ absl::Status AddTensors(const std::string& module, const std::vector<TrainedAdap
 absl::StatusOr<std::vector<OutputFile>> PeftFiles(const ExportJob& job) {
   ASSIGN_OR_RETURN(const std::vector<std::string> changed, ChangedWeights(job));
   if (!changed.empty()) {
-    return Refusal("--format peft holds only adapters, but ", QuoteAll(changed, 3),
-                   " changed too. Give --format onnx-adapter, or export the whole model.");
+    return Refusal(
+        "--format peft holds only adapters, but ", QuoteAll(changed, 3), " changed too. ",
+        job.set.manifest.value().head.empty() ? "Give --format onnx-adapter, or export" : "Export",
+        " the whole model.");
   }
   ASSIGN_OR_RETURN(const std::vector<TrainedAdapter> adapters, TrainedAdapters(job));
   ASSIGN_OR_RETURN(const Modules modules, ByModule(adapters));

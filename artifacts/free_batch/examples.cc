@@ -24,8 +24,97 @@ bool KeepsApart(const Node& node, size_t operand, int64_t axis) {
   const std::string& op = node.op_type;
   const int64_t rank = node.inputs[operand].rank();
   const auto positive = [rank](int64_t given) { return given < 0 ? given + rank : given; };
-  if (op.starts_with("Reduce") ||
-      IsOneOf(op, {"Abs", "Acos", "Acosh", "Add", "And", "ArgMax", "ArgMin", "Asin", "Asinh", "Atan", "Atanh", "BiasGelu", "Cast", "CastLike", "Ceil", "Celu", "Clip", "Concat", "Cos", "Cosh", "DequantizeLinear", "Div", "Dropout", "Einsum", "Elu", "Equal", "Erf", "Exp", "Expand", "FastGelu", "Flatten", "Floor", "FusedMatMul", "Gelu", "Gemm", "Greater", "GreaterOrEqual", "HardSigmoid", "HardSwish", "Identity", "IsInf", "IsNaN", "LeakyRelu", "Less", "LessOrEqual", "Log", "MatMul", "MatMulInteger", "MatMulNBits", "Max", "Mean", "Min", "Mish", "Mod", "Mul", "Neg", "Not", "OneHot", "Or", "PRelu", "Pad", "Pow", "QLinearMatMul", "QuantizeLinear", "QuickGelu", "Reciprocal", "Relu", "Reshape", "Round", "Selu", "Shrink", "Sigmoid", "Sign", "Sin", "Sinh", "Softplus", "Softsign", "Split", "Sqrt", "Squeeze", "Sub", "Sum", "Swish", "Tan", "Tanh", "ThresholdedRelu", "Tile", "Transpose", "Unsqueeze", "Where", "Xor"}))
+  if (op.starts_with("Reduce") || IsOneOf(op, {"Abs",
+                                               "Acos",
+                                               "Acosh",
+                                               "Add",
+                                               "And",
+                                               "ArgMax",
+                                               "ArgMin",
+                                               "Asin",
+                                               "Asinh",
+                                               "Atan",
+                                               "Atanh",
+                                               "BiasGelu",
+                                               "Cast",
+                                               "CastLike",
+                                               "Ceil",
+                                               "Celu",
+                                               "Clip",
+                                               "Concat",
+                                               "Cos",
+                                               "Cosh",
+                                               "DequantizeLinear",
+                                               "Div",
+                                               "Dropout",
+                                               "Einsum",
+                                               "Elu",
+                                               "Equal",
+                                               "Erf",
+                                               "Exp",
+                                               "Expand",
+                                               "FastGelu",
+                                               "Flatten",
+                                               "Floor",
+                                               "FusedMatMul",
+                                               "Gelu",
+                                               "Gemm",
+                                               "Greater",
+                                               "GreaterOrEqual",
+                                               "HardSigmoid",
+                                               "HardSwish",
+                                               "Identity",
+                                               "IsInf",
+                                               "IsNaN",
+                                               "LeakyRelu",
+                                               "Less",
+                                               "LessOrEqual",
+                                               "Log",
+                                               "MatMul",
+                                               "MatMulInteger",
+                                               "MatMulNBits",
+                                               "Max",
+                                               "Mean",
+                                               "Min",
+                                               "Mish",
+                                               "Mod",
+                                               "Mul",
+                                               "Neg",
+                                               "Not",
+                                               "OneHot",
+                                               "Or",
+                                               "PRelu",
+                                               "Pad",
+                                               "Pow",
+                                               "QLinearMatMul",
+                                               "QuantizeLinear",
+                                               "QuickGelu",
+                                               "Reciprocal",
+                                               "Relu",
+                                               "Reshape",
+                                               "Round",
+                                               "Selu",
+                                               "Shrink",
+                                               "Sigmoid",
+                                               "Sign",
+                                               "Sin",
+                                               "Sinh",
+                                               "Softplus",
+                                               "Softsign",
+                                               "Split",
+                                               "Sqrt",
+                                               "Squeeze",
+                                               "Sub",
+                                               "Sum",
+                                               "Swish",
+                                               "Tan",
+                                               "Tanh",
+                                               "ThresholdedRelu",
+                                               "Tile",
+                                               "Transpose",
+                                               "Unsqueeze",
+                                               "Where",
+                                               "Xor"}))
     return true;
   if (IsOneOf(op, {"Softmax", "LogSoftmax", "Hardmax", "LpNormalization", "TopK"}))
     return axis != positive(n.Int("axis", -1));
@@ -48,12 +137,26 @@ bool KeepsApart(const Node& node, size_t operand, int64_t axis) {
   }
   return axis == 0 &&
          (op.ends_with("Pool") || node.domain == "ai.onnx.ml" ||
-          IsOneOf(op, {"Attention", "BatchNormalization", "Conv", "ConvInteger", "ConvTranspose", "DepthToSpace", "EmbedLayerNormalization", "FusedConv", "GridSample", "GroupNormalization", "InstanceNormalization", "LRN", "MultiHeadAttention", "QLinearConv", "Resize", "RotaryEmbedding", "SkipLayerNormalization", "SkipSimplifiedLayerNormalization", "SpaceToDepth"}));
+          IsOneOf(op, {"Attention", "BatchNormalization", "Conv", "ConvInteger", "ConvTranspose",
+                       "DepthToSpace", "EmbedLayerNormalization", "FusedConv", "GridSample",
+                       "GroupNormalization", "InstanceNormalization", "LRN", "MultiHeadAttention",
+                       "QLinearConv", "Resize", "RotaryEmbedding", "SkipLayerNormalization",
+                       "SkipSimplifiedLayerNormalization", "SpaceToDepth"}));
 }
 
 }  // namespace
 
-Dim StrideOf(const Shape& shape, int64_t axis) { return Product(std::span(shape).subspan(axis + 1)); }
+std::optional<Shape> SizesIn(Value value) {
+  const std::optional<Contents>& contents = value.def()->contents;
+  if (!contents) return std::nullopt;
+  Shape sizes;
+  for (const Element& element : *contents) sizes.push_back(element.integer);
+  return sizes;
+}
+
+Dim StrideOf(const Shape& shape, int64_t axis) {
+  return Product(std::span(shape).subspan(axis + 1));
+}
 
 bool IsMultiple(const Dim& dim, const Dim& divisor) {
   const Dim quotient = FloorDiv(dim, divisor);
@@ -70,7 +173,9 @@ const Node* ExampleTracker::Culprit(Value value) const {
   return found == culprits_.end() ? nullptr : found->second;
 }
 
-bool ExampleTracker::Grows(const Dim& dim) const { return !dim.constant() && IsMultiple(dim, batch_); }
+bool ExampleTracker::Grows(const Dim& dim) const {
+  return !dim.constant() && IsMultiple(dim, batch_);
+}
 
 std::optional<int64_t> ExampleTracker::BatchAxis(Value value) const {
   const Shape shape = value.type().shape.value_or(Shape());
@@ -119,16 +224,17 @@ void ExampleTracker::Visit(const Node& node) {
   if (!Subgraphs(node).empty() && culprit == nullptr) culprit = &node;
   const bool measures = node.Is("Shape") || node.Is("Size");
   for (const Value output : node.outputs) {
-    const std::optional<Examples> examples = culprit == nullptr ? Follow(node, output) : std::nullopt;
+    const std::optional<Examples> examples =
+        culprit == nullptr ? Follow(node, output) : std::nullopt;
     if (examples) {
       examples_[output.def()] = *examples;
     } else if (culprit == nullptr && node.op_type == "ZipMap") {
       continue;  // One map for each row.
     } else if (culprit != nullptr || (has_examples && !measures)) {
       culprits_[output.def()] = culprit != nullptr ? culprit : &node;
-    } else if (const std::optional<Shape> sizes = output.symbolic_ints();
+    } else if (const std::optional<Shape> sizes = SizesIn(output);
                !sizes || std::ranges::any_of(*sizes, [this](const Dim& size) {
-                 return !IsResolved(size) || absl::StrContains(size.ToString(), batch_.ToString());
+                 return size.is_unknown() || absl::StrContains(size.ToString(), batch_.ToString());
                })) {
       counts_.insert(output.def());
     }

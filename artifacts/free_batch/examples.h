@@ -43,6 +43,9 @@ class ExampleTracker {
   ValueSet counts_;
 };
 
+// The elements of a small tensor of integers, if they are known.
+std::optional<Shape> SizesIn(Value value);
+
 // The number of elements in one step along `axis`.
 Dim StrideOf(const Shape& shape, int64_t axis);
 

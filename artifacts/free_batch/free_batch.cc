@@ -90,18 +90,20 @@ class Reader {
     const Examples examples = *tracker_.Find(*source);
     const int count = static_cast<int>(node.inputs.size());
     if (node.Is("Reshape") && count == 2) {
-      if (const std::optional<Shape> sizes = node.inputs[1].symbolic_ints()) {
+      if (const std::optional<Shape> sizes = SizesIn(node.inputs[1])) {
         if (const std::optional<int64_t> axis = AxisToScale(*source, examples, *sizes))
           Apply({&proto, 1, *axis, std::ssize(*sizes), true}, node);
       }
-    } else if (node.Is("Resize") && count == 4 && node.inputs[3] && !node.attributes.contains("axes")) {
-      const Shape sizes = node.inputs[3].symbolic_ints().value_or(Shape());
+    } else if (node.Is("Resize") && count == 4 && node.inputs[3] &&
+               !node.attributes.contains("axes")) {
+      const Shape sizes = SizesIn(node.inputs[3]).value_or(Shape());
       if (!sizes.empty() && sizes[0].Is(batch_.old_size))
         Apply({&proto, 3, 0, std::ssize(sizes), true}, node);
     } else if (IsOneOf(node.op_type, {"Concat", "LSTM", "GRU", "RNN"}) && batch_.old_size == 1) {
       // A class token, or a first state.
       const int64_t rank = source->rank();
-      for (int i = node.Is("Concat") ? 0 : 5; i < (node.Is("Concat") ? count : std::min(count, 7)); ++i) {
+      for (int i = node.Is("Concat") ? 0 : 5; i < (node.Is("Concat") ? count : std::min(count, 7));
+           ++i) {
         const Value part = node.inputs[i];
         if (part && part.has_rank() && part.rank() == rank && part.dim(examples.axis).Is(1))
           Apply({&proto, i, examples.axis, rank, false}, node);
@@ -139,12 +141,12 @@ class Reader {
   void Apply(const Edit& edit, Node& node) {
     Value& operand = node.inputs[edit.operand];
     Builder builder(&arena_);
-    Values factors(edit.rank, builder.IntList({1}));
-    factors[edit.axis] = Op("Gather", {Op("Shape", {first_}), builder.IntList({0})});
+    Values factors(edit.rank, builder.List({1}));
+    factors[edit.axis] = Op("Gather", {Op("Shape", {first_}), builder.List({0})});
     const Value factor = Concat(factors, 0);
     Ints divisors(edit.rank, 1);
     divisors[edit.axis] = batch_.old_size;
-    operand = edit.holds_sizes ? operand / builder.IntList(divisors) * factor
+    operand = edit.holds_sizes ? operand / builder.List(divisors) * factor
                                : Op("Expand", {operand, factor});
     edits_.push_back(edit);
   }
@@ -241,7 +243,9 @@ absl::Status FreeBatch(const ModelFile::Ptr& file, const std::string& head_input
     if (type.tensor_type().shape().dim_size() != output.rank()) {
       type = TypeToProto(TensorType(output.dtype(), Shape(output.rank())));
     }
-    type.mutable_tensor_type()->mutable_shape()->mutable_dim(static_cast<int>(examples->axis))
+    type.mutable_tensor_type()
+        ->mutable_shape()
+        ->mutable_dim(static_cast<int>(examples->axis))
         ->set_dim_param(output.dim(examples->axis).ToString());
   }
   for (const Edit& edit : reader.edits()) WriteEdit(edit, batch, model);

@@ -61,7 +61,7 @@ struct Report {
   std::string loss_note;         // How the loss deals with a model that ends in probabilities.
   std::vector<Entry> quantized;  // Weights that are stored as integers; the note tells how.
   std::string memory_plan;       // What the backward pass rebuilds, in words; empty for nothing.
-  std::string head_note;  // Where a new head stands, in words.
+  std::string head_note;         // Where a new head stands, in words.
 };
 
 absl::StatusOr<Report> GenerateArtifacts(const std::filesystem::path& model,

@@ -12,8 +12,9 @@ absl::StatusOr<Value> Build(const LossContext& context) {
   const Value given = context.prediction();
   if (context.given.size() > 1) return BadOption("--loss contrastive reads one --loss-input.");
   if (!given.has_rank() || given.rank() < 2 || given.dim(0).constant().value_or(0) % 2 != 0) {
-    return Refusal("--loss contrastive needs a vector for each of an even number of rows, but gets ",
-                   Describe(given), ". If the batch is fixed, give --free-batch.");
+    return Refusal(
+        "--loss contrastive needs a vector for each of an even number of rows, but gets ",
+        Describe(given), ". If the batch is fixed, give --free-batch.");
   }
   const Value x =
       Pooled(given, ChoosePooling(given, context.options.pool, context.inputs, context.warnings));

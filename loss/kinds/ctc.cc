@@ -36,10 +36,10 @@ Value StatesOf(Value labels, Value is_label, int64_t blank, Value classes) {
   const Value checked = Where(Equal(labels, blank) | (labels < 0), classes, labels);
   const Value count = Op("CumSum", {Cast(is_label, DType::kInt64), labels.builder().Index(1)});
   const Value blanks = FullLike(labels, static_cast<double>(blank));
-  const Value text = Op("ScatterElements",
-                        {blanks, Where(is_label, count, SizeOf(labels, 1)) - 1,
-                         Where(is_label, checked, blank)},
-                        {{"axis", 1}});
+  const Value text =
+      Op("ScatterElements",
+         {blanks, Where(is_label, count, SizeOf(labels, 1)) - 1, Where(is_label, checked, blank)},
+         {{"axis", 1}});
   return Reshape(Concat({Unsqueeze(blanks, {2}), Unsqueeze(text, {2})}, 2),
                  {SizeOf(labels, 0), SizeOf(labels, 1) * 2});
 }
@@ -95,7 +95,9 @@ absl::StatusOr<Value> Build(const LossContext& context) {
 
   // A path ends in the last label, or in the blank after it.
   const Value lengths = ReduceSum(Cast(is_label, DType::kInt64), {1});
-  const auto at_end = [&](Value x) { return Op("GatherElements", {x, lengths * 2}, {{"axis", 1}}); };
+  const auto at_end = [&](Value x) {
+    return Op("GatherElements", {x, lengths * 2}, {{"axis", 1}});
+  };
   Value losses = -LogSumOf({at_end(ends), at_end(Shifted(ends, 1, kImpossible))});
   losses = Where(losses > -kImpossible / 2, std::numeric_limits<double>::infinity(), losses);
   const Reduction reduction = context.ChooseReduction();

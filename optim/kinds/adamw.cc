@@ -44,7 +44,9 @@ Value OrtNode(Values inputs, Value signal, const AdamWOptions& options) {
                                  {"correct_bias", options.bias_correction},
                                  {"adam_mode", options.mode == AdamWMode::kTorch ? 0 : 1}};
   if (signal) inputs.push_back(signal);
-  return inputs[kOrtGradients].builder().CustomOp(kMicrosoftDomain, "AdamWOptimizer", {inputs.begin(), inputs.end()}, attributes, {TensorType(DType::kBool, Shape{1})})[0];
+  return inputs[kOrtGradients].builder().CustomOp(kMicrosoftDomain, "AdamWOptimizer",
+                                                  {inputs.begin(), inputs.end()}, attributes,
+                                                  {TensorType(DType::kBool, Shape{1})})[0];
 }
 
 absl::StatusOr<Optimizer> Make(const Options& options) {
@@ -81,7 +83,8 @@ absl::StatusOr<Optimizer> Make(const Options& options) {
 
 Value AdamWOptimizer(Value learning_rate, Value step, Value parameters, Value gradients,
                      Value first_moments, Value second_moments, const AdamWOptions& options) {
-  return OrtNode({learning_rate, step, parameters, gradients, first_moments, second_moments}, {}, options);
+  return OrtNode({learning_rate, step, parameters, gradients, first_moments, second_moments}, {},
+                 options);
 }
 
 OptimizerKind AdamwOptimizerKind() {

@@ -10,7 +10,9 @@ namespace {
 Value OrtNode(Values inputs, Value signal) {
   if (signal) inputs.push_back(signal);
   // The web runtime refuses this flag unless it is a scalar.
-  return inputs[0].builder().CustomOp(kMicrosoftDomain, "SGDOptimizerV2", {inputs.begin(), inputs.end()}, {}, {TensorType(DType::kBool, Shape())})[0];
+  return inputs[0].builder().CustomOp(kMicrosoftDomain, "SGDOptimizerV2",
+                                      {inputs.begin(), inputs.end()}, {},
+                                      {TensorType(DType::kBool, Shape())})[0];
 }
 
 absl::StatusOr<Optimizer> Make(const Options& options) {

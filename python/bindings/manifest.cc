@@ -89,7 +89,8 @@ void BindManifest(py::module_& module) {
 
   module.def("read_manifest", &Read);
   module.def("assign_roles", &WithRoles);
-  module.attr("SESSION_SWITCHES") = std::vector<std::string>(kSessionSwitches.begin(), kSessionSwitches.end());
+  module.attr("SESSION_SWITCHES") =
+      std::vector<std::string>(kSessionSwitches.begin(), kSessionSwitches.end());
   module.attr("ROLES_KEY") = std::string(kRolesKey);
 }
 
