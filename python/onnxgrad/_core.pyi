@@ -181,6 +181,16 @@ class Forward:
     def InputLike(self, name: str, like: Value) -> Value: ...
     def LabelsFor(self, name: str, scores: Value, class_axis: int = -1) -> Value: ...
     def Output(self, name: str, value: Value) -> None: ...
+    def Parameter(
+        self,
+        name: str,
+        dims: Sequence[int],
+        *,
+        mean: float = 0.0,
+        bound: float = 0.0,
+        deviation: float = 0.0,
+        seed: int | None = None,
+    ) -> Value: ...
 
 def CrossEntropyLoss(
     scores: Value,
@@ -265,6 +275,7 @@ class Report:
     quantized: list[Entry]
     step_memory: int | None
     memory_plan: str
+    head_note: str
     files: list[File]
     referenced_files: list[File]
     warnings: list[str]
@@ -286,7 +297,7 @@ _Loss: TypeAlias = Callable[[Forward], Value] | None
 _Optimizer: TypeAlias = Callable[[Report], bytes] | UpdateRule | None
 
 def generate_from_file(
-    model: Path, options: Options, rules: _Rules, loss: _Loss, optimizer: _Optimizer, /
+    model: Path | str, options: Options, rules: _Rules, loss: _Loss, optimizer: _Optimizer, /
 ) -> Report: ...
 def generate_from_bytes(
     model: bytes,
@@ -349,6 +360,8 @@ ORIGIN_KEY: str
 
 def check_origin(state: CheckpointState, model_origin: str, used: set[str], /) -> list[str]: ...
 def load_checkpoint(path: Path, /) -> CheckpointState: ...
+def load_checkpoint_from_bytes(content: bytes, /) -> CheckpointState: ...
+def serialize_checkpoint(state: CheckpointState, /) -> bytes: ...
 def save_checkpoint(
     state: CheckpointState, path: Path, inline_limit: int | None = None
 ) -> None: ...
@@ -370,7 +383,7 @@ class ExportReport:
 
 def read_metadata(path: Path, key: str) -> str: ...
 def convert_to_standard(
-    path: Path, trainable: Sequence[tuple[str, Type]], /
+    model: Path | bytes, trainable: Sequence[tuple[str, Type]], predicts: bool = False
 ) -> tuple[bytes, Path | None] | None: ...
 def export_model(
     artifacts: Path, output: Path, options: ExportOptions, state: CheckpointState | None, /
@@ -417,6 +430,10 @@ class Manifest:
     loss: _Settings
     optimizer: _Settings
     lora: _Settings
+    head: _Settings
+    free_batch: bool
+    no_decay: list[str]
+    lr_scale: dict[str, float]
     adapters: list[AdapterInfo]
     stop_gradient: list[str]
     checkpoint: str
@@ -431,6 +448,7 @@ class Manifest:
     referenced_files: list[Report.File]
 
 ROLES_KEY: str
+SESSION_SWITCHES: list[str]
 
 def read_manifest(path: Path, /) -> Manifest: ...
 def assign_roles(

@@ -47,7 +47,7 @@ _OPTIMIZER_SPELLINGS = {None: "none", OptimType.AdamW: "adamw", OptimType.SGD: "
 
 
 def generate_artifacts(
-    model: onnx.ModelProto | StrPath,
+    model: onnx.ModelProto | StrPath | None = None,
     requires_grad: Iterable[str] | None = None,
     frozen_params: Iterable[str] | None = None,
     loss: LossType | Block | LossFunction | StrPath | None = None,
@@ -87,6 +87,18 @@ def generate_artifacts(
     step_model: bool = False,
     no_fuse: bool = False,
     dry_run: bool = False,
+    new_head: int | None = None,
+    head_input: str | None = None,
+    pool: Literal["mean", "first"] | None = None,
+    free_batch: bool = False,
+    blank: int | None = None,
+    temperature: float | None = None,
+    loss_scale: float | None = None,
+    no_decay: Iterable[str] | None = None,
+    lr_scale: Mapping[str, float] | None = None,
+    skip_nonfinite: bool = False,
+    adopt: StrPath | None = None,
+    checkpoint: StrPath | None = None,
 ) -> _core.Report:
     """Writes the training, eval and optimizer models, the checkpoint and the manifest.
 
@@ -94,6 +106,7 @@ def generate_artifacts(
 
     Args:
         model: A ModelProto that holds its weights, or the path of a model. It is not changed.
+            None with `adopt`.
         requires_grad: Names, globs or "@FILE" of what to train. None trains every parameter.
         frozen_params: The same for what not to train. An entry that matches nothing only warns.
         loss: A LossType, a spelling such as "causal-lm", a Block, a function of an
@@ -117,13 +130,15 @@ def generate_artifacts(
         onnxgrad.Error: One of the subclasses in onnxgrad.errors.
     """
     given = _as_fields(locals())
+    if adopt is not None and not (model is loss is optimizer is None):
+        raise OptionError("adopt keeps the set's own model, loss and optimizer. Leave those out.")
     if isinstance(loss, type):
         raise wrong_type("loss", "an instance, not a class", loss)
     directory = as_path(
         "artifact_directory", "." if artifact_directory is None else artifact_directory
     )
     loss_input_names = given.pop("loss_input_names", None)
-    build_optimizer = _choose_optimizer(given, optimizer, target)
+    build_optimizer = None if adopt else _choose_optimizer(given, optimizer, target)
     options = _core.Options()
     assign(options, **given | {"artifact_directory": directory})
     assign(
@@ -137,7 +152,11 @@ def generate_artifacts(
     if ort_format:
         _ort_format.require_runtime(target)
 
-    if isinstance(loss, Block):
+    if model is None:
+        if adopt is None:
+            raise wrong_type("model", "an onnx.ModelProto or a path", model)
+        report = _core.generate_from_file("", options, gradients.registered_rules(), None, None)
+    elif isinstance(loss, Block):
         accessor, results = _artifacts.add_loss(model, loss, loss_input_names)
         others = given.get("additional_output_names", ())
         assign(options, additional_output_names=[*results[1:], *others])
@@ -178,6 +197,8 @@ def _as_fields(arguments: Mapping[str, Any]) -> dict[str, Any]:
             value = [value]
         if name == "dim" and not isinstance(value, Mapping):
             raise wrong_type("dim", 'a mapping such as {"batch": 8}', value)
+        if name == "lr_scale" and not isinstance(value, Mapping):
+            raise wrong_type("lr_scale", 'a mapping such as {"encoder.*": 0.1}', value)
         if name == "memory_budget":
             value = _core.MemorySize(str(value))
         if name in _core.CHOICES:

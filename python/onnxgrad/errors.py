@@ -47,3 +47,7 @@ class CheckpointWarning(UserWarning):
 
 class GenerationWarning(UserWarning):
     """The artifacts were made, but may not be what was meant."""
+
+
+class TrainingWarning(UserWarning):
+    """A step was taken, but may not be what was meant."""

@@ -8,9 +8,17 @@ if find_spec("onnxruntime") is None:
         name="onnxruntime",
     )
 
-from onnxgrad.api.checkpoint_state import CheckpointState, Parameter
-from onnxgrad.api.lr_scheduler import LinearLRScheduler
+from onnxgrad.api.checkpoint_state import CheckpointState
+from onnxgrad.api.lr_scheduler import CosineLRScheduler, LinearLRScheduler
 from onnxgrad.api.module import Module
 from onnxgrad.api.optimizer import Optimizer
+from onnxgrad.api.parameters import Parameter
 
-__all__ = ["CheckpointState", "LinearLRScheduler", "Module", "Optimizer", "Parameter"]
+__all__ = [
+    "CheckpointState",
+    "CosineLRScheduler",
+    "LinearLRScheduler",
+    "Module",
+    "Optimizer",
+    "Parameter",
+]

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 import onnxruntime
 from onnxruntime import InferenceSession, OrtValue, SessionOptions
 
 from onnxgrad import _core
 from onnxgrad.api._buffer import CPU, Array, Buffer, Device, owning_value
+from onnxgrad.api._sources import ModelSource, with_data_from
 from onnxgrad.errors import Error, ModelError, OptionError, OptionTypeError
 
 Provider = str | tuple[str, Mapping[str, Any]]
@@ -21,15 +21,6 @@ _CPU_PROVIDER = "CPUExecutionProvider"
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 _DATA_FOLDER_SINCE = (1, 21)
 _VERSION = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
-_MOST_INLINE_BYTES = 1800 << 20
-_SWITCHES = (
-    # The sessions take turns. By default, one's threads would spin while the next needs the cores.
-    "session.force_spinning_stop",
-    # Integer kernels round differently, and would replace other nodes in training than in eval.
-    "session.disable_quant_qdq",
-    # With that switch alone, quantized weights are unpacked on loading, and stay so.
-    "session.disable_qdq_constant_folding",
-)
 _ORT_VALUES = (OrtValue, onnxruntime.capi.onnxruntime_pybind11_state.OrtValue)
 
 
@@ -62,19 +53,20 @@ def check_providers(providers: Sequence[Provider]) -> None:
 
 
 def open_session(
-    model: Path | bytes,
+    model: ModelSource,
     options: SessionOptions | None,
     providers: Sequence[Provider],
     trainable: Sequence[tuple[str, _core.Type]] = (),
+    predicts: bool = False,
 ) -> InferenceSession:
-    """Converts a file of target `ort` on the way; its optimizer model needs `trainable`."""
-    label = repr(str(model)) if isinstance(model, Path) else "a generated model"
+    """Converts a model of target `ort` on the way; its optimizer model needs `trainable`."""
+    label = repr(str(model)) if isinstance(model, Path) else "the model"
     options, data_folder = options or default_options(), None
-    if isinstance(model, Path) and (converted := _core.convert_to_standard(model, trainable)):
+    if converted := _core.convert_to_standard(model, trainable, predicts):
         model, data_folder = converted
         if data_folder is not None and _VERSION < _DATA_FOLDER_SINCE:
-            model, data_folder = _with_data(model, data_folder), None
-    for switch in _SWITCHES:
+            model, data_folder = with_data_from(data_folder, model), None
+    for switch in _core.SESSION_SWITCHES:
         if _config_entry(options, switch) is None:
             options.add_session_config_entry(switch, "1")
     try:
@@ -137,17 +129,6 @@ def _reading_data_from(folder: Path | None, options: SessionOptions) -> Iterator
         options.add_session_config_entry(_DATA_FOLDER, before)
 
 
-def _with_data(model: bytes, folder: Path) -> bytes:
-    proto = onnx.load_from_string(model)
-    onnx.load_external_data_for_model(proto, str(folder))
-    if sum(len(tensor.raw_data) for tensor in proto.graph.initializer) > _MOST_INLINE_BYTES:
-        raise Error(
-            "artifacts of target ort that hold this many weights need onnxruntime 1.21 or later. "
-            "Upgrade it, or generate them with target='standard'."
-        )
-    return proto.SerializeToString()
-
-
 class BoundModel:
     """A session whose state goes in and comes out through buffers. The rest is the user's."""
 
@@ -171,6 +152,21 @@ class BoundModel:
             self._binding.bind_output(name)
         for name, buffer in writes.items():
             self._binding.bind_ortvalue_output(name, buffer.value)
+
+    def in_order(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
+        """The inputs for `run`, of which the last may be given by name."""
+        if not named:
+            return inputs
+        rest = self.input_names[len(inputs) :]
+        if named.keys() != set(rest):
+            faults = [f"{name!r} is missing" for name in rest if name not in named]
+            faults += [
+                f"{name!r} is {'given twice' if name in self.input_names else 'unknown'}"
+                for name in named
+                if name not in rest
+            ]
+            raise OptionTypeError(f"the model takes {self.input_names}, but {', '.join(faults)}.")
+        return [*inputs, *(named[name] for name in rest)]
 
     def run(self, inputs: Sequence[Any] = ()) -> list[Any]:
         """The user's outputs: OrtValues if all inputs are, and else arrays."""

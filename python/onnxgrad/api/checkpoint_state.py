@@ -1,11 +1,10 @@
 """All that changes during training: parameters, gradients, optimizer state and properties."""
 
-import difflib
 import numbers
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -13,131 +12,17 @@ from onnxgrad import _core
 from onnxgrad._arguments import StrPath, as_path, choice, wrong_type
 from onnxgrad.api._buffer import (
     CPU,
-    Array,
-    Buffer,
     Device,
     element_type,
-    numpy_type,
     to_tensor_data,
 )
-from onnxgrad.errors import CheckpointWarning, ModelError, OptionError, UnknownKeyError
+from onnxgrad.api._sources import Content
+from onnxgrad.api.parameters import Parameter, Parameters
+from onnxgrad.errors import CheckpointWarning, OptionError, UnknownKeyError
 
 Property = int | float | str
 
 _FORMATS = {"ort": _core.CheckpointFormat.ort, "safetensors": _core.CheckpointFormat.safetensors}
-
-
-class Parameter:
-    """A tensor of the checkpoint. On the CPU, `data` and `grad` are views that follow training."""
-
-    def __init__(self, stored: _core.CheckpointParameter, nominal: bool) -> None:
-        self._name = stored.name
-        self._requires_grad = stored.trainable
-        self._dtype = numpy_type(stored.data.dtype)
-        self._is_loaded = not nominal
-        # Of a nominal checkpoint, only a Module knows the shape.
-        self._data = None if nominal else Buffer.from_tensor_data(stored.data)
-        self._grad: Buffer | None = None
-        self._is_ignored = False  # By the latest Module.
-        buffers = map(Buffer.from_tensor_data, stored.optimizer_state)
-        self._optimizer_state = dict(zip(stored.state_names, buffers))
-
-    @property
-    def name(self) -> str:
-        return self._name
-
-    @property
-    def requires_grad(self) -> bool:
-        return self._requires_grad
-
-    @property
-    def data(self) -> Array:
-        array = self._loaded().shared()
-        if self._is_ignored:
-            array.flags.writeable = False
-        return array
-
-    @data.setter
-    def data(self, value: Array) -> None:
-        if self._data is None:
-            raise ModelError(
-                f"the checkpoint is nominal, so the shape of {self._name!r} is not known yet. "
-                "Create a Module first."
-            )
-        if self._is_ignored:
-            raise ModelError(
-                f"the Module's model holds {self._name!r} as a fixed weight, so a new value would "
-                "have no effect. Generate the artifacts with target='ort' and it in frozen_params."
-            )
-        self._write(self._data, value)
-        self._is_loaded = True
-
-    @property
-    def grad(self) -> Array | None:
-        """The sum of the gradients since the last reset. None if frozen, or without a Module."""
-        return None if self._grad is None else self._grad.shared()
-
-    @grad.setter
-    def grad(self, value: Array) -> None:
-        if self._grad is None:
-            raise ModelError(f"{self._name!r} has no gradient: it is frozen, or has no Module yet")
-        self._write(self._grad, value)
-
-    def __repr__(self) -> str:
-        return f"Parameter(name={self._name}, requires_grad={self._requires_grad})"
-
-    def _write(self, buffer: Buffer, value: Array) -> None:
-        array = np.asarray(value)
-        if array.shape != buffer.shape or not np.can_cast(array.dtype, self._dtype, "same_kind"):
-            raise OptionError(
-                f"{self._name!r} is {self._dtype}{list(buffer.shape)}, so it cannot take "
-                f"{array.dtype}{list(array.shape)}"
-            )
-        buffer.write(array)
-
-    def _loaded(self) -> Buffer:
-        if self._data is None or not self._is_loaded:
-            raise ModelError(
-                f"the checkpoint is nominal, and {self._name!r} has no value yet. Load the "
-                "parameters first, with copy_buffer_to_parameters(buffer, trainable_only=False)."
-            )
-        return self._data
-
-    def _move_to(self, device: Device) -> None:
-        if self._data is not None:
-            self._data = Buffer.holding(self._data.view(), device)
-        for name, buffer in self._optimizer_state.items():
-            self._optimizer_state[name] = Buffer.holding(buffer.view(), device)
-
-
-class Parameters:
-    """The parameters by name. Iterating gives pairs of a name and a Parameter, sorted."""
-
-    def __init__(self, parameters: dict[str, Parameter]) -> None:
-        self._by_name = parameters
-
-    def __getitem__(self, name: str) -> Parameter:
-        if name not in self._by_name:
-            near = difflib.get_close_matches(str(name), self._by_name)
-            hint = f". Did you mean {' or '.join(map(repr, near))}?" if near else ""
-            raise UnknownKeyError(f"the checkpoint has no parameter {name!r}{hint}")
-        self._by_name[name]._loaded()
-        return self._by_name[name]
-
-    def __setitem__(self, name: str, value: Array) -> None:
-        self[name].data = value
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._by_name
-
-    def __iter__(self) -> Iterator[tuple[str, Parameter]]:
-        return iter(sorted(self._by_name.items()))
-
-    def __len__(self) -> int:
-        return len(self._by_name)
-
-    def __repr__(self) -> str:
-        return repr(sorted(self._by_name))
 
 
 class Properties:
@@ -191,6 +76,13 @@ class OptimizerProgress:
     learning_rate: float = float(np.float32(0.001))
 
 
+class WarmStart(NamedTuple):
+    """The names of the other checkpoint's tensors."""
+
+    taken: list[str]
+    left: list[str]
+
+
 class CheckpointState:
     """The state that a Module and its Optimizer train. Get one from `load_checkpoint`."""
 
@@ -208,10 +100,13 @@ class CheckpointState:
         pending, stored.parameters = stored.parameters[::-1], []
         parameters = [Parameter(pending.pop(), stored.nominal) for _ in range(len(pending))]
         self._parameters = Parameters({parameter.name: parameter for parameter in parameters})
+        self._parameters._learn_names(self._origin)
 
     @classmethod
-    def load_checkpoint(cls, checkpoint_uri: StrPath) -> "CheckpointState":
-        """Reads a checkpoint of either target, full or nominal."""
+    def load_checkpoint(cls, checkpoint_uri: StrPath | Content) -> "CheckpointState":
+        """Reads a checkpoint of either target, full or nominal, from a file or its bytes."""
+        if isinstance(checkpoint_uri, Content):
+            return cls(_core.load_checkpoint_from_bytes(bytes(checkpoint_uri)))
         return cls(_core.load_checkpoint(as_path("checkpoint_uri", checkpoint_uri)))
 
     @classmethod
@@ -230,11 +125,47 @@ class CheckpointState:
         path = as_path("checkpoint_uri", checkpoint_uri)
         if format is None and path.suffix == ".safetensors":
             format = "safetensors"
-        chosen = choice("format", format, _FORMATS)
-        stored = state._as_stored(
-            state._format if chosen is None else chosen, include_optimizer_state
-        )
+        stored = state._as_stored(choice("format", format, _FORMATS), include_optimizer_state)
         _core.save_checkpoint(stored, path)
+
+    def to_bytes(
+        self,
+        include_optimizer_state: bool = False,
+        *,
+        format: Literal["ort", "safetensors"] | None = None,
+    ) -> bytes:
+        """What `save_checkpoint` would write."""
+        stored = self._as_stored(choice("format", format, _FORMATS), include_optimizer_state)
+        return _core.serialize_checkpoint(stored)
+
+    def load_from(self, checkpoint: "StrPath | Content | CheckpointState") -> WarmStart:
+        """Takes the tensors that both have, with the same shape, and nothing else.
+
+        They are matched by their original names where both know those.
+        """
+        if not isinstance(checkpoint, CheckpointState):
+            checkpoint = CheckpointState.load_checkpoint(checkpoint)
+        originals = {
+            parameter.name: (name, parameter)
+            for name, parameter in checkpoint.parameters._by_original_name.items()
+            if name in self._parameters
+        }
+        result = WarmStart([], [])
+        for name, parameter in checkpoint.parameters:
+            key, source = originals.get(name, (name, parameter))
+            own, data = self._parameters._find(key), source.data
+            if own and own._data and not own._is_ignored and own._takes(data, own._data):
+                own.data = data
+                result.taken.append(name)
+            else:
+                result.left.append(name)
+        if not result.taken:
+            warnings.warn(
+                "load_from took nothing: the checkpoints have no name and shape in common.",
+                CheckpointWarning,
+                stacklevel=2,
+            )
+        return result
 
     @property
     def parameters(self) -> Parameters:
@@ -269,6 +200,7 @@ class CheckpointState:
         for warning in _core.check_origin(stored, model_origin, names):
             warnings.warn(warning, CheckpointWarning, stacklevel=3)
         self._origin = model_origin or self._origin
+        self._parameters._learn_names(self._origin)
         for name, parameter in self._parameters:
             parameter._is_ignored = name not in names
 

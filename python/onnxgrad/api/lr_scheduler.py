@@ -1,5 +1,7 @@
 """Schedules of the learning rate."""
 
+import math
+
 from onnxgrad.api.optimizer import Optimizer
 from onnxgrad.errors import OptionError
 
@@ -25,5 +27,15 @@ class LinearLRScheduler:
         if taken < self._warmup:
             factor = taken / self._warmup
         else:
-            factor = max(0, self._total - taken) / max(1, self._total - self._warmup)
+            factor = self._decay(max(0, self._total - taken) / max(1, self._total - self._warmup))
         self._optimizer.set_learning_rate(self._peak * factor)
+
+    def _decay(self, share_left: float) -> float:
+        return share_left
+
+
+class CosineLRScheduler(LinearLRScheduler):
+    """Warms up in the same way, then follows half a cosine to 0 at the total."""
+
+    def _decay(self, share_left: float) -> float:
+        return (1 - math.cos(math.pi * share_left)) / 2

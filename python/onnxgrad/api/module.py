@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from onnxruntime import InferenceSession, OrtValue, SessionOptions
 from onnxgrad import _core
 from onnxgrad._arguments import StrPath, as_list, as_path, assign, wrong_type
 from onnxgrad.api._accumulator import Accumulator
-from onnxgrad.api._buffer import Array, Buffer, Device, element_type, owning_value
+from onnxgrad.api._buffer import Array, Buffer, Device, declared_type, element_type, owning_value
 from onnxgrad.api._session import (
     BoundModel,
     Provider,
@@ -23,8 +23,10 @@ from onnxgrad.api._session import (
     providers_for,
     signature_of,
 )
-from onnxgrad.api.checkpoint_state import CheckpointState, Parameter
-from onnxgrad.errors import CheckpointWarning, Error, ModelError, OptionError
+from onnxgrad.api._sources import Content, as_source, origin_of, stored_by_manifest
+from onnxgrad.api.checkpoint_state import CheckpointState
+from onnxgrad.api.parameters import Parameter
+from onnxgrad.errors import CheckpointWarning, ModelError, OptionError
 
 _STORED_ROLES = ("parameter", "statistic", "frozen")
 
@@ -33,24 +35,26 @@ class Module:
     """Calling it runs a train step, or after `eval()` an eval step.
 
     Args:
-        train_model_uri: The training model, of either target.
+        train_model_uri: The training model, of either target: a path, or the file's bytes.
         state: Its parameters, which the Module and the Optimizer update in place.
-        eval_model_uri: Needed for `eval()` and for exporting.
+        eval_model_uri: Needed for `eval()`, for `predict` and for exporting.
         device: Where the state lives and the optimizer runs: "cpu", "cuda" or "cuda:N".
         session_options: For all sessions, the Optimizer's too.
         providers: Execution providers for the training and eval models, as InferenceSession takes
             them. The default is the one of `device`.
+        external_data: For models that come as bytes, the content of their data files by name.
     """
 
     def __init__(
         self,
-        train_model_uri: StrPath,
+        train_model_uri: StrPath | Content,
         state: CheckpointState,
-        eval_model_uri: StrPath | None = None,
+        eval_model_uri: StrPath | Content | None = None,
         device: str = "cpu",
         session_options: SessionOptions | None = None,
         *,
         providers: Sequence[Provider] | None = None,
+        external_data: Mapping[str, Content] | None = None,
     ) -> None:
         if not isinstance(state, CheckpointState):
             raise wrong_type("state", "a CheckpointState", state)
@@ -62,9 +66,10 @@ class Module:
         check_providers([*providers, *providers_for(self._device)])
         self._providers = providers
 
-        path = as_path("train_model_uri", train_model_uri)
-        self._stored = set(state.parameters._by_name) | _stored_by_manifest(path)
-        self._session = open_session(path, self._options, providers)
+        self._external_data = external_data or {}
+        source = as_source("train_model_uri", train_model_uri, self._external_data)
+        self._stored = set(state.parameters._by_name) | stored_by_manifest(source, _STORED_ROLES)
+        self._session = open_session(source, self._options, providers)
         self._parameters = self._find_parameters(self._session)
         self._gradient_names = self._outputs_with_role("gradient")
         self._trainable = [p for p in self._parameters if p.name in self._gradient_names]
@@ -81,25 +86,38 @@ class Module:
         }
         self._first_step = self._bind_train_step(self._gradients)
         self._overwrites_gradients = True
+        self._train_steps = 0
         self._is_loaded = False
 
-        self._eval_path = None
+        self._eval_source = None
         if eval_model_uri is not None:
-            self._eval_path = as_path("eval_model_uri", eval_model_uri).absolute()
-            origin = _core.read_metadata(self._eval_path, _core.ORIGIN_KEY)
-            if origin != metadata_of(self._session, _core.ORIGIN_KEY):
+            self._eval_source = as_source("eval_model_uri", eval_model_uri, self._external_data)
+            if origin_of(self._eval_source) != metadata_of(self._session, _core.ORIGIN_KEY):
                 raise ModelError(
                     "eval_model_uri has other frozen weights or adapters than train_model_uri. "
                     "Give the two models of one set of artifacts."
                 )
 
-    def __call__(self, *user_inputs: Any) -> Any:
-        """Takes arrays or OrtValues in the order of `input_names()`.
+    def __call__(self, /, *user_inputs: Any, **named: Any) -> Any:
+        """Takes arrays or OrtValues, by name or in the order of `input_names()`.
 
         Returns one output as it is and several as a tuple: OrtValues if all inputs are.
         """
         self._require_loaded()
-        outputs = self._train(user_inputs) if self.training else self._current().run(user_inputs)
+        inputs = self._current().in_order(user_inputs, named)
+        outputs = self._train(inputs) if self.training else self._eval_step.run(inputs)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def predict(self, /, *user_inputs: Any, **named: Any) -> Any:
+        """The forward model's own outputs in inference mode, whatever the Module's mode.
+
+        It needs no labels, and ignores those that are given by name.
+        """
+        self._require_loaded()
+        model = self._prediction
+        labels = set(self._first_step.input_names) - set(model.input_names)
+        named = {name: value for name, value in named.items() if name not in labels}
+        outputs = model.run(model.in_order(user_inputs, named))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def train(self, mode: bool = True) -> "Module":
@@ -124,10 +142,13 @@ class Module:
         return sum(self._weights[p.name].size for p in self._chosen(trainable_only))
 
     def get_contiguous_parameters(self, trainable_only: bool = False) -> OrtValue:
-        """A flat copy of the parameters, in the order of the training model's inputs."""
+        """A flat copy of the parameters, in the order of the training model's inputs.
+
+        Where they are bfloat16 or of several float types, it has a type that holds them all.
+        """
         dtype = self._common_type(trainable_only)
         parts = [parameter._loaded().view().ravel() for parameter in self._chosen(trainable_only)]
-        flat = np.concatenate(parts) if parts else np.zeros(0, dtype)
+        flat = np.concatenate(parts, dtype=dtype, casting="unsafe") if parts else np.zeros(0, dtype)
         return owning_value(flat, self._device)
 
     def copy_buffer_to_parameters(
@@ -146,15 +167,21 @@ class Module:
         start = 0
         for parameter in self._chosen(trainable_only):
             weight = self._weights[parameter.name]
-            parameter.data = flat[start : start + weight.size].reshape(weight.shape)
+            parameter.data = (
+                flat[start : start + weight.size]
+                .reshape(weight.shape)
+                .astype(weight.dtype, copy=False)
+            )
             start += weight.size
 
     def export_model_for_inferencing(
         self, inference_model_uri: StrPath, graph_output_names: Iterable[str]
     ) -> None:
         """Writes the part of the eval model that computes these tensors, with today's weights."""
-        if self._eval_path is None:
-            raise OptionError("exporting needs the eval model. Pass eval_model_uri to the Module.")
+        if not isinstance(self._eval_source, Path):
+            raise OptionError(
+                "exporting needs the eval model. Pass its path as eval_model_uri to the Module."
+            )
         self._require_loaded()
         names = as_list("graph_output_names", graph_output_names)
         if not names:
@@ -162,28 +189,42 @@ class Module:
         options = _core.ExportOptions()
         assign(options, output_names=names)
         path = as_path("inference_model_uri", inference_model_uri)
-        report = _core.export_model(self._eval_path, path, options, self._state._as_stored())
+        report = _core.export_model(self._eval_source, path, options, self._state._as_stored())
         for warning in report.warnings:
             warnings.warn(warning, CheckpointWarning, stacklevel=2)
 
     def _train(self, inputs: Sequence[Any]) -> list[Any]:
+        self._train_steps += 1
         if self._overwrites_gradients or not self._gradients:
             outputs = self._first_step.run(inputs)
             self._overwrites_gradients = False
+            if "_accumulator" in vars(self):
+                self._accumulator.restart()
         else:
-            step, accumulator = self._accumulation
-            outputs = step.run(inputs)
-            accumulator.add()
+            outputs = self._later_step.run(inputs)
+            self._accumulator.add()
         for name, output in self._statistic_names.items():
             self._weights[name].write(self._next_statistics[output].view())
         return outputs
 
     @functools.cached_property
-    def _accumulation(self) -> tuple[BoundModel, Accumulator]:
+    def _accumulator(self) -> Accumulator:
         """Only those who accumulate pay for a second set of gradients."""
         threads = self._options.intra_op_num_threads if self._options else 0
-        accumulator = Accumulator(self._gradients, self._device, threads)
-        return self._bind_train_step(accumulator.addends), accumulator
+        return Accumulator(self._gradients, self._device, threads)
+
+    @functools.cached_property
+    def _later_step(self) -> BoundModel:
+        return self._bind_train_step(self._accumulator.addends)
+
+    def _has_stale_gradients(self) -> bool:
+        """Whether they were reset, and neither computed nor assigned since."""
+        if not self._overwrites_gradients or self._train_steps == 0:
+            return False
+        assigned = [p for p in self._trainable if p._grad_is_assigned]
+        for parameter in assigned:
+            parameter._grad_is_assigned = False
+        return not assigned
 
     def _bind_train_step(self, gradients: dict[str, Buffer]) -> BoundModel:
         writes = {self._gradient_names[name]: buffer for name, buffer in gradients.items()}
@@ -195,9 +236,16 @@ class Module:
     @functools.cached_property
     def _eval_step(self) -> BoundModel:
         """Only those who evaluate pay for a second session."""
-        if self._eval_path is None:
-            raise OptionError("eval mode needs the eval model. Pass eval_model_uri to the Module.")
-        session = open_session(self._eval_path, self._options, self._providers)
+        return self._open_eval_model("eval mode", predicts=False)
+
+    @functools.cached_property
+    def _prediction(self) -> BoundModel:
+        return self._open_eval_model("predict", predicts=True)
+
+    def _open_eval_model(self, purpose: str, predicts: bool) -> BoundModel:
+        if self._eval_source is None:
+            raise OptionError(f"{purpose} needs the eval model. Pass eval_model_uri to the Module.")
+        session = open_session(self._eval_source, self._options, self._providers, (), predicts)
         weights = {p.name: _allocated(p._data) for p in self._find_parameters(session)}
         return BoundModel(session, weights, {})
 
@@ -212,6 +260,9 @@ class Module:
 
     def _common_type(self, trainable_only: bool) -> np.dtype[Any]:
         examples = {parameter._dtype: parameter.name for parameter in self._chosen(trainable_only)}
+        names = {dtype.name for dtype in examples}
+        if ("bfloat16" in names or len(names) > 1) and all("float" in name for name in names):
+            return np.dtype(np.float64 if "float64" in names else np.float32)
         if len(examples) > 1:
             listed = ", ".join(f"{name!r} is {dtype}" for dtype, name in examples.items())
             raise ModelError(
@@ -233,7 +284,7 @@ class Module:
         for value, port in zip(session.get_inputs(), self._signature(session).inputs):
             if port.role not in _STORED_ROLES:
                 continue
-            if value.name not in self._state.parameters:
+            if value.name not in self._state.parameters._by_name:
                 raise _misfit(f"it lacks {value.name!r}")
             parameter = self._state.parameters._by_name[value.name]
             shape = value.shape if parameter._data is None else list(parameter._data.shape)
@@ -265,22 +316,14 @@ class Module:
         # The model has the last word: a checkpoint from elsewhere does not say what is frozen.
         for parameter in self._parameters:
             parameter._requires_grad = False
+        outputs = {value.name: value for value in self._session.get_outputs()}
         for parameter in self._trainable:
             parameter._requires_grad = True
-            if parameter._grad is None:
-                weight = self._weights[parameter.name]
-                parameter._grad = Buffer(weight.shape, weight.dtype, self._device)
+            # With a loss scale, a gradient is wider than its weight.
+            dtype = declared_type(outputs[self._gradient_names[parameter.name]])
+            if parameter._grad is None or parameter._grad.dtype != dtype:
+                parameter._grad = Buffer(self._weights[parameter.name].shape, dtype, self._device)
         return {p.name: _allocated(p._grad) for p in self._trainable}
-
-
-def _stored_by_manifest(model: Path) -> set[str]:
-    """The models of version 0.1 do not say which inputs a checkpoint must supply, but this does."""
-    try:
-        name = model.name.removesuffix("training_model.onnx") + "manifest.json"
-        listed = _core.read_manifest(model.with_name(name)).models["training"]
-    except (Error, ValueError):
-        return set()
-    return {p.name for p in listed.inputs if p.role in _STORED_ROLES and listed.file == model.name}
 
 
 def _fits(shape: Sequence[Any], declared: Sequence[Any]) -> bool:

@@ -1,18 +1,22 @@
 """Runs the optimizer model on the parameters and gradients of a Module."""
 
+import functools
 import math
 import numbers
+import warnings
 
 import numpy as np
 from onnxruntime import NodeArg
 
 from onnxgrad import _core
-from onnxgrad._arguments import StrPath, as_path, wrong_type
+from onnxgrad._arguments import StrPath, wrong_type
 from onnxgrad.api._buffer import Buffer, declared_type, element_type
 from onnxgrad.api._session import BoundModel, open_session, providers_for
-from onnxgrad.api.checkpoint_state import OptimizerProgress, Parameter
+from onnxgrad.api._sources import Content, as_source
+from onnxgrad.api.checkpoint_state import OptimizerProgress
 from onnxgrad.api.module import Module
-from onnxgrad.errors import ModelError, OptionError
+from onnxgrad.api.parameters import Parameter
+from onnxgrad.errors import Error, ModelError, OptionError, TrainingWarning
 
 _INPUT_ROLES = ("learning_rate", "step", "parameter", "gradient", "optimizer_state")
 
@@ -20,14 +24,14 @@ _INPUT_ROLES = ("learning_rate", "step", "parameter", "gradient", "optimizer_sta
 class Optimizer:
     """Goes on from the checkpoint's optimizer state. Without one, the learning rate is 0.001."""
 
-    def __init__(self, optimizer_uri: StrPath, module: Module) -> None:
+    def __init__(self, optimizer_uri: StrPath | Content, module: Module) -> None:
         if not isinstance(module, Module):
             raise wrong_type("module", "a Module", module)
         self._module = module
         self._progress: OptimizerProgress = module._state._progress or OptimizerProgress()
         weights = {p.name: module._weights[p.name] for p in module._trainable}
         session = open_session(
-            as_path("optimizer_uri", optimizer_uri),
+            as_source("optimizer_uri", optimizer_uri, module._external_data),
             module._options,
             providers_for(module._device),
             [(name, _type_of(weight)) for name, weight in weights.items()],
@@ -46,29 +50,68 @@ class Optimizer:
         for parameter in module._trainable:
             name = parameter.name
             buffers["parameter", name, ""] = weights[name]
-            buffers["gradient", name, ""] = module._gradients[name]
             for state, buffer in self._state_of(parameter, states[name]).items():
                 buffers["optimizer_state", name, state] = buffer
-        reads, writes = (
-            {p.name: buffers[p.role.removeprefix("next_"), p.of, p.state] for p in ports}
-            for ports in (signature.inputs, signature.outputs)
-        )
-        self._model = BoundModel(session, reads, writes)
+        self._session, self._signature, self._buffers = session, signature, buffers
+        self._model = self._bind(module._gradients)
+        self._norm: float | None = None
+        self._last_step: tuple[int, float] | None = None  # The module's train steps, and the scale.
         module._state._progress = self._progress
 
-    def step(self) -> None:
-        """Updates the parameters. The gradients stay: see `Module.lazy_reset_grad`."""
-        self._module._require_loaded()
+    def step(self, grad_scale: float = 1.0) -> None:
+        """Updates the parameters with `grad_scale` times the gradients, such as 1/4 for the mean of
+        four batches. The gradients stay: see `Module.lazy_reset_grad`.
+        """
+        module = self._module
+        module._require_loaded()
+        if grad_scale != 1:
+            _check_number("grad_scale", grad_scale)
+            module._accumulator.scale(float(grad_scale))
+        if module._has_stale_gradients():
+            warnings.warn(
+                "step() applies the gradients from before lazy_reset_grad(), since no train step has "
+                "run since. Call the module in train mode, then step(), then lazy_reset_grad().",
+                TrainingWarning,
+                stacklevel=2,
+            )
         self._rate.write(self._progress.learning_rate)
         self._step.write(self._progress.step + 1)
-        self._model.run()
-        self._progress.step += 1
+        # Only a model that skips bad steps has an output of its own: the gradients' norm.
+        outputs = (self._model if grad_scale == 1 else self._scaled_model).run()
+        self._norm = float(outputs[0]) if outputs else None
+        self._last_step = module._train_steps, abs(float(grad_scale))
+        if self._norm is None or math.isfinite(self._norm):
+            self._progress.step += 1
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The gradients' L2 norm in the last step, after scaling and before clipping."""
+        if self._norm is None and self._last_step is not None:
+            train_steps, scale = self._last_step
+            if train_steps != self._module._train_steps:
+                raise Error("a train step has overwritten the gradients. Read grad_norm before it.")
+            gradients = (buffer.view() for buffer in self._module._gradients.values())
+            self._norm = scale * math.hypot(*(np.linalg.norm(g.astype(float)) for g in gradients))
+        return self._norm
+
+    @functools.cached_property
+    def _scaled_model(self) -> BoundModel:
+        return self._bind(self._module._accumulator.addends)
+
+    def _bind(self, gradients: dict[str, Buffer]) -> BoundModel:
+        buffers = self._buffers | {("gradient", name, ""): g for name, g in gradients.items()}
+        reads, writes = (
+            {
+                p.name: buffers[p.role.removeprefix("next_"), p.of, p.state]
+                for p in ports
+                if p.role != "gradient_norm"
+            }
+            for ports in (self._signature.inputs, self._signature.outputs)
+        )
+        return BoundModel(self._session, reads, writes)
 
     def set_learning_rate(self, learning_rate: float) -> None:
-        if not isinstance(learning_rate, numbers.Real | np.ndarray):
-            raise wrong_type("learning_rate", "a number", learning_rate)
-        if not math.isfinite(learning_rate):
-            raise OptionError(f"learning_rate must be finite, not {learning_rate}")
+        _check_number("learning_rate", learning_rate)
         self._progress.learning_rate = float(np.float32(learning_rate))
 
     def get_learning_rate(self) -> float:
@@ -94,6 +137,13 @@ class Optimizer:
             )
         parameter._optimizer_state = state
         return state
+
+
+def _check_number(name: str, number: float) -> None:
+    if not isinstance(number, numbers.Real | np.ndarray):
+        raise wrong_type(name, "a number", number)
+    if not math.isfinite(number):
+        raise OptionError(f"{name} must be finite, not {number}")
 
 
 def _type_of(buffer: Buffer) -> _core.Type:

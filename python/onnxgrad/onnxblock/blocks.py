@@ -5,16 +5,18 @@ import copy
 import os
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
 from onnxgrad import _core
-from onnxgrad._arguments import wrong_type
+from onnxgrad._arguments import choice, wrong_type
 from onnxgrad.errors import OptionError
 from onnxgrad.onnxblock import _graph, model_accessor
+
+_NEW_LAYER_KEY = "onnxgrad.new_layer"  # The library looks for it in an initializer's metadata.
 
 # The model for which some block's `build` is running.
 _building: ContextVar[model_accessor.ModelAccessor | None] = ContextVar("building", default=None)
@@ -215,7 +217,14 @@ class Cast(Block):
 
 
 class Linear(Block):
-    """A Gemm whose weight and bias are drawn anew, at each call, from numpy's global generator."""
+    """A Gemm whose weight and bias are drawn anew at each call. They train beside adapters too.
+
+    Args:
+        name: Of the output. The parameters are then "NAME.weight" and "NAME.bias".
+        start: "normal" has a deviation of 1, as in onnxblock. "torch" is torch.nn.Linear's, which
+            learns far better.
+        seed: Without one, the numbers come from numpy's global generator.
+    """
 
     def __init__(
         self,
@@ -224,19 +233,37 @@ class Linear(Block):
         bias: bool = True,
         alpha: float = 1.0,
         beta: float = 1.0,
+        *,
+        name: str | None = None,
+        start: Literal["normal", "torch"] = "normal",
+        seed: int | None = None,
     ) -> None:
         super().__init__()
         self._shapes: dict[str, tuple[int, ...]] = {"weight": (in_features, out_features)}
         if bias:
             self._shapes["bias"] = (out_features,)
         self._alpha, self._beta = float(alpha), float(beta)
+        self._name = name
+        self._bound = choice("start", start, {"normal": None, "torch": max(in_features, 1) ** -0.5})
+        self._random = np.random if seed is None else np.random.default_rng(seed)
 
     def build(self, linear_input_name: str) -> str:
-        weights = [
-            _add_initializer(f"linear.{role}", np.random.standard_normal(shape))
-            for role, shape in self._shapes.items()
-        ]
-        return _add_node("Gemm", [linear_input_name, *weights], alpha=self._alpha, beta=self._beta)
+        graph, weights = self.base.graph, []
+        for role, shape in self._shapes.items():
+            values = (
+                self._random.standard_normal(shape)
+                if self._bound is None
+                else self._random.uniform(-self._bound, self._bound, shape)
+            )
+            _add_initializer(f"linear.{role}", values)
+            weight = graph.initializer[-1]
+            weight.name = f"{self._name}.{role}" if self._name else weight.name
+            weight.metadata_props.add(key=_NEW_LAYER_KEY)
+            weights.append(weight.name)
+        _add_node("Gemm", [linear_input_name, *weights], alpha=self._alpha, beta=self._beta)
+        outputs = graph.node[-1].output
+        outputs[0] = self._name or outputs[0]
+        return str(outputs[0])
 
 
 class InputLike(Block):

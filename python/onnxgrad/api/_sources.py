@@ -1,0 +1,71 @@
+"""Models as the user gives them: a file, or its bytes."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import external_data_helper
+
+from onnxgrad import _core
+from onnxgrad._arguments import StrPath, as_path
+from onnxgrad.errors import Error, ModelError
+
+Content = bytes | bytearray | memoryview
+ModelSource = Path | bytes  # Bytes hold all their weights.
+
+_MOST_INLINE_BYTES = 1800 << 20
+
+
+def as_source(name: str, model: StrPath | Content, files: Mapping[str, Content]) -> ModelSource:
+    """`files` holds the external data of a model that comes as bytes."""
+    if not isinstance(model, Content):
+        return as_path(name, model, "a path or bytes").absolute()
+    try:
+        proto = onnx.load_from_string(bytes(model))
+    except DecodeError:
+        raise ModelError(f"{name} is not the content of an ONNX file. Read it whole.") from None
+    for tensor in filter(external_data_helper.uses_external_data, proto.graph.initializer):
+        where = external_data_helper.ExternalDataInfo(tensor)
+        start, length = where.offset or 0, where.length
+        data = memoryview(files.get(where.location, b""))[start:][:length]
+        if len(data) < (length or 1):
+            raise ModelError(
+                f"{name} keeps {tensor.name!r} in the file {where.location!r}. Give all of it as "
+                f"external_data={{{where.location!r}: content}}."
+            )
+        tensor.raw_data = bytes(data)
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
+    return _serialized(proto, "Give the models as files.")
+
+
+def with_data_from(folder: Path, model: bytes) -> bytes:
+    proto = onnx.load_from_string(model)
+    onnx.load_external_data_for_model(proto, str(folder))
+    return _serialized(proto, "Upgrade onnxruntime to 1.21 or later.")
+
+
+def origin_of(model: ModelSource) -> str:
+    if isinstance(model, Path):
+        return _core.read_metadata(model, _core.ORIGIN_KEY)
+    metadata = {entry.key: entry.value for entry in onnx.load_from_string(model).metadata_props}
+    return str(metadata.get(_core.ORIGIN_KEY, ""))
+
+
+def stored_by_manifest(model: ModelSource, roles: tuple[str, ...]) -> set[str]:
+    """The models of version 0.1 do not say which inputs a checkpoint must supply, but this does."""
+    if not isinstance(model, Path):
+        return set()
+    try:
+        name = model.name.removesuffix("training_model.onnx") + "manifest.json"
+        listed = _core.read_manifest(model.with_name(name)).models["training"]
+    except (Error, ValueError):
+        return set()
+    return {p.name for p in listed.inputs if p.role in roles and listed.file == model.name}
+
+
+def _serialized(model: onnx.ModelProto, remedy: str) -> bytes:
+    if sum(len(tensor.raw_data) for tensor in model.graph.initializer) > _MOST_INLINE_BYTES:
+        raise Error(f"the model has too many weights to hold them itself. {remedy}")
+    return bytes(model.SerializeToString())
