@@ -68,9 +68,27 @@ class Artifacts:
     def checkpoint(self):
         return safetensors.numpy.load_file(self.folder / "checkpoint.safetensors")
 
+    def open(self):
+        """The state, module and optimizer of onnxgrad.api."""
+        from onnxgrad import api
+
+        state = api.CheckpointState.load_checkpoint(self.folder / self.manifest["checkpoint"])
+        module = api.Module(self.path("training"), state, self.path("eval"))
+        return state, module, api.Optimizer(self.path("optimizer"), module)
+
     def run(self, feeds, kind="training", *, optimize=True):
         """Runs a model of target standard. What `feeds` lacks comes from the checkpoint."""
         return run(self.path(kind), self.checkpoint | feeds, optimize=optimize)
+
+
+def take_steps(module, optimizer, feeds, count):
+    """The loss before each step on one batch."""
+    losses = []
+    for _ in range(count):
+        losses.append(float(module(**feeds)))
+        optimizer.step()
+        module.lazy_reset_grad()
+    return losses
 
 
 def run_cli_on(model, folder, *options, target="standard"):

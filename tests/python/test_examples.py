@@ -73,3 +73,12 @@ def test_custom_gradients(front, tmp_path):
     torch.nn.functional.mse_loss(x @ quantized @ mixing.inverse(), target).backward()
     assert_close(results["weight_grad"], weight.grad)
     assert_close(results["mixing_grad"], mixing.grad)
+
+
+def test_transfer_learning_gives_a_classifier(tmp_path):
+    model = tmp_path / "classifier.onnx"
+    output = output_of(sys.executable, EXAMPLES / "transfer_learning.py", "-o", model)
+    assert min(map(float, re.findall(r"accuracy ([\d.]+)%", output))) > 60  # Chance is 17.
+    ones = torch.ones(3, 5, dtype=torch.int64).numpy()
+    feeds = {"input_ids": ones, "attention_mask": ones, "token_type_ids": 0 * ones}
+    assert {name: y.shape for name, y in run(model, feeds).items()} == {"logits": (3, 6)}

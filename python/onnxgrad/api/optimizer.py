@@ -69,8 +69,8 @@ class Optimizer:
             module._accumulator.scale(float(grad_scale))
         if module._has_stale_gradients():
             warnings.warn(
-                "step() applies the gradients from before lazy_reset_grad(), since no train step has "
-                "run since. Call the module in train mode, then step(), then lazy_reset_grad().",
+                "step() applies the gradients from before lazy_reset_grad(), since no train step "
+                "has run. Call the module in train mode, then step(), then lazy_reset_grad().",
                 TrainingWarning,
                 stacklevel=2,
             )

@@ -161,5 +161,5 @@ class Parameters:
                     self._by_original_name[name] = original
         except (ValueError, LookupError, AttributeError, TypeError):
             raise ModelError(
-                f"the record {_core.ORIGIN_KEY!r} of the checkpoint is damaged. Copy the file again."
+                f"the record {_core.ORIGIN_KEY!r} is damaged. Copy the checkpoint again."
             ) from None
