@@ -13,13 +13,13 @@ from decoder import Decoder
 from processes import Result, Task, Unmeasured, current_python, training_python
 
 OURS = ("ort", "standard")
-PEERS = ("onnxblock", "pytorch", "cp", *OURS)
+PEERS = ("onnxblock", "pytorch", "cp", "inference", *OURS)
 NODE_COUNTS = (10_000, 100_000)
 RECOMPUTED_WORKLOADS = ("llama", "llama-lora")
 _FEWEST_TURNS = 7
 
 
-def _result_of(outcomes: Callable[[], dict[str, Result | Unmeasured]], peer: str) -> Result:
+def result_of(outcomes: Callable[[], dict[str, Result | Unmeasured]], peer: str) -> Result:
     if isinstance(outcome := outcomes()[peer], Unmeasured):
         raise outcome
     return outcome
@@ -79,9 +79,10 @@ class Bench:
         for workload in self.workloads:
             for rivals in ("onnxblock", "ort"), ("pytorch", "standard"):
                 # Rivals are measured together, when the first result is needed.
-                tasks = cache(partial(self._alternate, workload, self.chosen(*rivals)))
+                start = partial(self._start, "step", workload)
+                tasks = cache(partial(self.alternate, self.chosen(*rivals), start))
                 for peer in self.chosen(*rivals):
-                    self.record("step", workload, peer, partial(_result_of, tasks, peer))
+                    self.record("step", workload, peer, partial(result_of, tasks, peer))
 
     def measure_growth(self) -> None:
         for count in NODE_COUNTS:
@@ -120,7 +121,7 @@ class Bench:
             self.task("export", workload=workload, folder=folder)
         return folder / "model.onnx"
 
-    def _generate(
+    def generate(
         self, model: Path, folder: Path, peer: str, sampling: Result, **more: object
     ) -> Result:
         if peer == "onnxblock":
@@ -135,7 +136,7 @@ class Bench:
 
     def _generation(self, workload: str, peer: str, sampling: Result | None = None) -> Result:
         folder = self.cache / workload / peer
-        result = self._generate(self._export(workload), folder, peer, sampling or self._sampling)
+        result = self.generate(self._export(workload), folder, peer, sampling or self._sampling)
         self._fresh_artifacts.add(folder)
         return result
 
@@ -156,13 +157,15 @@ class Bench:
         folder = self._artifacts(workload, peer)
         return Task(python, task, self.threads, package=package, folder=folder, **arguments)
 
-    def _alternate(self, workload: str, peers: list[str]) -> dict[str, Result | Unmeasured]:
+    def alternate(
+        self, peers: list[str], start: Callable[[str], Task]
+    ) -> dict[str, Result | Unmeasured]:
         """One step each, in turns, since the speed of a shared machine drifts within seconds."""
         outcomes: dict[str, Result | Unmeasured] = {}
         tasks, waiting = {}, []
         for peer in peers:
             try:
-                tasks[peer] = self._start("step", workload, peer)
+                tasks[peer] = start(peer)
                 waiting += [tasks[peer]] if tasks[peer].wait() else []
             except Unmeasured as reason:
                 outcomes[peer] = reason
@@ -185,13 +188,13 @@ class Bench:
             folder.mkdir(parents=True, exist_ok=True)
             self.task("write_decoder", path=model, sizes=vars(Decoder.with_nodes(count)))
         try:
-            return self._generate(model, folder / peer, peer, self._sampling, loss="causal-lm")
+            return self.generate(model, folder / peer, peer, self._sampling, loss="causal-lm")
         finally:
             shutil.rmtree(folder / peer, ignore_errors=True)
 
     def _long_sequence(self, workload: str, recompute: bool) -> Result:
         folder = self.cache / workload / ("long-recompute" if recompute else "long")
         once = self._sampling | {"repeats": 1}
-        self._generate(self._export(workload), folder, "standard", once, recompute=recompute)
+        self.generate(self._export(workload), folder, "standard", once, recompute=recompute)
         arguments = {"workload": workload, "folder": folder, "threads": self.threads}
         return self.task("long_sequence", **arguments, **self._sampling)

@@ -5,6 +5,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from adapters import CASES
 from bench import NODE_COUNTS, OURS, RECOMPUTED_WORKLOADS
 from processes import Result
 from workloads import WORKLOADS
@@ -86,6 +87,8 @@ def disagreements(results: Results) -> list[str]:
         pair = (f"recompute/{workload}/standard", f"keep/{workload}/standard")
         compare(*pair)
         compare(*pair, "gradient_norms")
+    for case in "float32", "recompute":
+        compare(f"lora/{case}/standard", f"lora/{case}/pytorch")
     return found
 
 
@@ -221,6 +224,21 @@ def _recomputation(results: Results) -> str:
     return _table("`--recompute` at 1,024 tokens", header, map(row, RECOMPUTED_WORKLOADS))
 
 
+def _adapters(results: Results) -> str:
+    def row(title: str, case: str, peer: str) -> Row:
+        theirs, ours = f"lora/{case}/{peer}", f"lora/{case}/standard"
+        cells = [title, "PEFT" if peer == "pytorch" else peer]
+        for field, show in ("seconds", _time), ("peak_bytes", _size):
+            cells += [show(_figure(results, key, field)) for key in (theirs, ours)]
+            cells.append(_number(_ratio(results, ours, theirs, field)))
+        return cells
+
+    rows = [row(title, case, "pytorch") for case, (title, *_) in CASES.items()]
+    rows.append(row(CASES["int4"][0], "int4", "inference"))
+    header = ["Case", "Peer", "Time", "onnxgrad", "Ratio", "Peak", "onnxgrad", "Ratio"]
+    return _table("LoRA on SmolLM2-135M", header, rows, labels=2)
+
+
 def _list(title: str, items: Sequence[str]) -> str:
     return f"## {title}\n\n" + "".join(f"- {item}\n" for item in items) + "\n" if items else ""
 
@@ -235,6 +253,7 @@ def markdown(results: Results, environment: dict[str, str]) -> str:
         _steps(results, "ort", "onnxblock", "onnxblock"),
         _steps(results, "standard", "pytorch", "PyTorch"),
         _recomputation(results),
+        _adapters(results),
         _list("Not measured", errors),
         _list("Results that disagree", disagreements(results)),
         _list("Hardware and versions", [f"{name}: {text}" for name, text in environment.items()]),

@@ -12,6 +12,8 @@ rows:
   growth     generation from decoders of about 10,000 and 100,000 nodes
   recompute  forward and backward of the Llamas at 1,024 tokens, on target standard; activations
              are what the first run adds to the resident memory, less the gradients' size
+  lora       a LoRA step on the downloaded SmolLM2-135M, as float32 and 4-bit, in turns with PEFT
+             and with inference
   7b         the CLI on a Llama-2-7B-shaped model, against cp, with a cold page cache;
              needs 56 GB beside --cache, and deletes them afterwards
 
@@ -38,13 +40,14 @@ from pathlib import Path
 
 import chart
 import report
+from adapters import measure_adapters
 from bench import OURS, PEERS, Bench
 from decoder import Decoder
 from large_model import measure_large_model
 from processes import Unmeasured, training_python
 from workloads import WORKLOADS
 
-ROWS = ("generate", "step", "growth", "recompute", "7b")
+ROWS = ("generate", "step", "growth", "recompute", "lora", "7b")
 
 
 def _positive(text: str) -> int:
@@ -117,6 +120,9 @@ def _parse_arguments() -> argparse.Namespace:
         default=Decoder.layers,
         metavar="N",
         help="layers of the model that the row 7b writes; 0.8 GB each (default %(default)s)",
+    )
+    add(
+        "--tokens", type=_positive, default=1024, metavar="N", help="of the row lora (default 1024)"
     )
     build_bench = Path(__file__).resolve().parent.parent / "build-bench"
     add("--cache", type=Path, default=build_bench, metavar="DIR", help="default: build-bench")
@@ -193,6 +199,7 @@ def main() -> int:
         "step": bench.measure_steps,
         "growth": bench.measure_growth,
         "recompute": bench.measure_recomputation,
+        "lora": lambda: measure_adapters(bench, arguments.tokens),
         "7b": lambda: measure_large_model(bench, large_model, arguments.large_layers),
     }
     for row in arguments.rows or ROWS:

@@ -181,11 +181,14 @@ def _loss(outputs: Any) -> float:
 
 
 def step(package: str, workload: str, folder: str, threads: int) -> Result:
+    return _step(package, _batch(WORKLOADS[workload]), folder, threads)
+
+
+def _step(package: str, batch: tuple[Any, ...], folder: str, threads: int) -> Result:
     api = importlib.import_module(f"{package}.api")
     options = _session_options(threads)
     if package == "onnxgrad":  # As in a Module's default options.
         options.enable_mem_pattern = options.enable_mem_reuse = False
-    batch = _batch(WORKLOADS[workload])
     imports = _settle_memory()
     _state, module = _load_module(api, Path(folder), options)
     optimizer = api.Optimizer(Path(folder) / "optimizer_model.onnx", module)
@@ -206,11 +209,19 @@ def pytorch_step(workload: str, threads: int) -> Result:
     x, labels = map(torch.from_numpy, _batch(WORKLOADS[workload]))
     imports = _settle_memory()
     module = models.build(WORKLOADS[workload])
+    return _train_module(
+        module, lambda: torch.nn.functional.cross_entropy(module(x), labels), imports
+    )
+
+
+def _train_module(module: Any, compute_loss: Callable[[], Any], imports: int) -> Result:
+    import torch
+
     trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trainable, lr=LEARNING_RATE)
 
     def backward() -> float:
-        loss = torch.nn.functional.cross_entropy(module(x), labels)
+        loss = compute_loss()
         loss.backward()
         return float(loss.detach())
 
@@ -219,6 +230,44 @@ def pytorch_step(workload: str, threads: int) -> Result:
         optimizer.zero_grad()
 
     return _train(backward, update, imports)
+
+
+def _tokens(count: int) -> Any:
+    return _batch(dataclasses.replace(WORKLOADS["llama"], input_shape=(1, count)))[0]
+
+
+def decoder_step(folder: str, tokens: int, threads: int) -> Result:
+    ids = _tokens(tokens)
+    return _step("onnxgrad", (ids, np.ones_like(ids), ids), folder, threads)
+
+
+def peft_step(name: str, recompute: bool, tokens: int, threads: int) -> Result:
+    import torch
+    from peft import LoraConfig, get_peft_model
+    from transformers import LlamaForCausalLM
+
+    torch.set_num_threads(threads)
+    ids, imports = torch.from_numpy(_tokens(tokens)), _settle_memory()
+    base = LlamaForCausalLM.from_pretrained(name, dtype=torch.float32)
+    if recompute:
+        base.gradient_checkpointing_enable({"use_reentrant": False})
+    config = LoraConfig(r=8, lora_alpha=16, target_modules=[f"{p}_proj" for p in "qkvo"])
+    module = get_peft_model(base, config).train()
+    return _train_module(module, lambda: module(ids, labels=ids, use_cache=False).loss, imports)
+
+
+def decoder_inference(model: str, tokens: int, threads: int) -> Result:
+    import onnxruntime
+
+    options = _session_options(threads)
+    options.enable_mem_pattern = False
+    ids, imports = _tokens(tokens), _settle_memory()
+    session = onnxruntime.InferenceSession(model, options)
+    feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+    for cache in (value for value in session.get_inputs() if value.name not in feeds):
+        size = 64  # Of a head. The builder leaves it symbolic.
+        feeds[cache.name] = np.zeros((1, cache.shape[1], 0, size), np.float32)
+    return _train(lambda: float(session.run(None, feeds)[0].flat[0]), lambda: None, imports)
 
 
 def long_sequence(
@@ -287,6 +336,9 @@ TASKS: list[Callable[..., Result]] = [
     generate,
     step,
     pytorch_step,
+    decoder_step,
+    peft_step,
+    decoder_inference,
     long_sequence,
     profile,
 ]

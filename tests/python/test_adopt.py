@@ -33,11 +33,11 @@ def chain(*layers):
 
 
 def language_model(make):
-    return Net(lambda x, model: model(x), model=make())
+    return Net(lambda x, model: model(x, torch.ones_like(x)), model=make())
 
 
 IMAGES, SEQUENCES = normal(4, 2, 6, 6), normal(4, 5, 4)
-TOKENS = np.arange(20).reshape(4, 5)
+TOKENS = np.arange(20).reshape(4, 5) % 13
 NETS = {
     "mlp_sgd": (
         SEQUENCES,

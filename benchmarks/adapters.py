@@ -1,0 +1,52 @@
+"""A LoRA step on SmolLM2-135M as ONNX Runtime GenAI's builder writes it, beside PEFT and inference."""
+
+import subprocess
+import sys
+from functools import cache, partial
+from pathlib import Path
+
+from bench import Bench, result_of
+from processes import Task, current_python
+
+REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# For each case: its title, the file's precision, and whether it recomputes.
+CASES = {
+    "float32": ("float32", "fp32", False),
+    "recompute": ("float32, recomputing", "fp32", True),
+    "int4": ("4-bit, recomputing", "int4", True),
+}
+
+
+def _built(folder: Path, precision: str) -> Path:
+    if not (folder / precision / "model.onnx").exists():
+        builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-m", REPOSITORY]
+        options = f"-o {precision} -p {precision} -e cpu --extra_options hf_token=false"
+        subprocess.run([*builder, *options.split()], cwd=folder, check=True, capture_output=True)
+    return folder / precision / "model.onnx"
+
+
+def _start(bench: Bench, case: str, peer: str, tokens: int) -> Task:
+    _, precision, recompute = CASES[case]
+    start = partial(Task, current_python())
+    arguments = {"tokens": tokens, "threads": bench.threads}
+    if peer == "pytorch":
+        return start("peft_step", bench.threads, name=REPOSITORY, recompute=recompute, **arguments)
+    folder = bench.cache / "smollm"
+    folder.mkdir(exist_ok=True)
+    model = _built(folder, precision)
+    if peer == "inference":
+        return start("decoder_inference", bench.threads, model=model, **arguments)
+    options = {"loss": "causal-lm", "no_cache": True, "lora": [f"*{p}_proj*" for p in "qkvo"]}
+    once = {"repeats": 1, "seconds": 0}
+    bench.generate(model, folder / case, peer, once, recompute=recompute, **options)
+    return start("decoder_step", bench.threads, folder=folder / case, **arguments)
+
+
+def measure_adapters(bench: Bench, tokens: int) -> None:
+    for case, (_, precision, _) in CASES.items():
+        peers = bench.chosen("pytorch", "standard", *["inference"] * (precision == "int4"))
+        outcomes = cache(
+            partial(bench.alternate, peers, partial(_start, bench, case, tokens=tokens))
+        )
+        for peer in peers:
+            bench.record("lora", case, peer, partial(result_of, outcomes, peer), {"tokens": tokens})
