@@ -1,4 +1,4 @@
-"""A LoRA step on SmolLM2-135M as ONNX Runtime GenAI's builder writes it, beside PEFT and inference."""
+"""A LoRA step on SmolLM2-135M from ONNX Runtime GenAI's builder, beside PEFT and inference."""
 
 import subprocess
 import sys
