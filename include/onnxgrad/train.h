@@ -1,0 +1,211 @@
+// The C interface of onnxgrad::train, which trains a set of target `standard` on stock onnxruntime.
+// docs/native.md is the manual, and train_cxx.h the same in C++.
+//
+// - Releases only add to this interface: no function, struct or number changes.
+// - A function that returns a status returns NULL if it succeeds. Else its results are not set.
+// - Texts are UTF-8. Only a pointer that says so may be NULL, and what is released.
+// - Any thread may call. Calls on one state and on its sessions wait for each other.
+// - Runtimes, states and sessions may be released in any order, once no call is using them.
+
+#ifndef ONNXGRAD_TRAIN_H_
+#define ONNXGRAD_TRAIN_H_
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+// NOLINTBEGIN(modernize-use-using): this is C.
+
+// Of onnxruntime_c_api.h, which a program needs only to make these itself.
+struct OrtApi;
+struct OrtEnv;
+struct OrtSessionOptions;
+struct OrtValue;
+
+typedef struct OnnxgradStatus OnnxgradStatus;
+typedef struct OnnxgradRuntime OnnxgradRuntime;
+typedef struct OnnxgradState OnnxgradState;
+typedef struct OnnxgradSession OnnxgradSession;
+
+// Errors -----------------------------------------------------------------------------------------
+
+enum {
+  kOnnxgradCancelled = 1,
+  kOnnxgradInvalidArgument = 3,     // Such as a tensor of the wrong shape or type.
+  kOnnxgradNotFound = 5,            // No parameter or property has that name.
+  kOnnxgradResourceExhausted = 8,   // Memory has run out, or a limit is exceeded.
+  kOnnxgradFailedPrecondition = 9,  // A call is out of order, or files do not belong together.
+  kOnnxgradRuntimeFailed = 10,      // onnxruntime could not load or run a model.
+  kOnnxgradInternal = 13,
+  kOnnxgradUnavailable = 14,  // A file cannot be read or written.
+  kOnnxgradDamaged = 15,
+};
+
+int32_t OnnxgradGetErrorCode(const OnnxgradStatus* status);
+const char* OnnxgradGetErrorMessage(const OnnxgradStatus* status);
+void OnnxgradReleaseStatus(OnnxgradStatus* status);
+
+// The runtime, 1.20 or later ---------------------------------------------------------------------
+
+// Uses the app's own: `api` is what OrtGetApiBase()->GetApi() gave. `env` must outlive the sessions.
+OnnxgradStatus* OnnxgradUseRuntime(const struct OrtApi* api, const struct OrtEnv* env,
+                                   OnnxgradRuntime** runtime);
+
+// Loads libonnxruntime from a path, or by a name that the system's loader knows. Sessions without
+// options get that many `threads`; 0 means one for each core.
+OnnxgradStatus* OnnxgradLoadRuntime(const char* library, int32_t threads,
+                                    OnnxgradRuntime** runtime);
+void OnnxgradReleaseRuntime(OnnxgradRuntime* runtime);
+
+// Tensors ----------------------------------------------------------------------------------------
+
+// Dense, row-major numbers in main memory. It owns nothing.
+typedef struct OnnxgradTensor {
+  int32_t type;  // In ONNX's numbering, as ONNXTensorElementDataType: 1 is float32, 7 is int64.
+  size_t rank;
+  const int64_t* dims;
+  void* data;
+} OnnxgradTensor;
+
+// These three serve programs that do not bind onnxruntime itself. A value borrows the tensor's
+// data. A view borrows the value's, and `dims`, which has room for `most_dims`.
+OnnxgradStatus* OnnxgradCreateValue(const OnnxgradRuntime* runtime, const OnnxgradTensor* tensor,
+                                    struct OrtValue** value);
+OnnxgradStatus* OnnxgradViewValue(const OnnxgradRuntime* runtime, const struct OrtValue* value,
+                                  int64_t* dims, size_t most_dims, OnnxgradTensor* view);
+void OnnxgradReleaseValue(const OnnxgradRuntime* runtime, struct OrtValue* value);
+
+// Copies the elements. The two must have the same type and shape.
+OnnxgradStatus* OnnxgradCopyTensor(const OnnxgradTensor* from, const OnnxgradTensor* to);
+
+// The state: parameters, statistics, the optimizer's state and properties ------------------------
+
+// Both read safetensors and ONNX Runtime's format.
+OnnxgradStatus* OnnxgradLoadCheckpoint(const char* path, OnnxgradState** state);
+OnnxgradStatus* OnnxgradLoadCheckpointFromBuffer(const void* data, size_t size,
+                                                 OnnxgradState** state);
+
+// Writes safetensors. Whatever stops it, `path` holds the earlier checkpoint or this one.
+OnnxgradStatus* OnnxgradSaveCheckpoint(const OnnxgradState* state, const char* path,
+                                       int32_t include_optimizer_state);
+void OnnxgradReleaseState(OnnxgradState* state);
+
+// The number of updates that the optimizer has made.
+OnnxgradStatus* OnnxgradGetStepCount(const OnnxgradState* state, int64_t* count);
+
+// Functions that take an `index` give NULL past the last name. Names and views live as long as what
+// they came from, and a view follows training.
+OnnxgradStatus* OnnxgradGetParameterName(const OnnxgradState* state, size_t index,
+                                         const char** name);
+OnnxgradStatus* OnnxgradGetParameter(const OnnxgradState* state, const char* name,
+                                     OnnxgradTensor* view);
+OnnxgradStatus* OnnxgradUpdateParameter(OnnxgradState* state, const char* name,
+                                        const OnnxgradTensor* tensor);
+
+enum { kOnnxgradIntProperty = 0, kOnnxgradFloatProperty = 1, kOnnxgradStringProperty = 2 };
+
+typedef struct OnnxgradProperty {
+  int32_t type;  // It tells which of the others counts.
+  float real;
+  int64_t integer;
+  const char* text;  // From OnnxgradGetProperty: valid until that property is added again.
+} OnnxgradProperty;
+
+OnnxgradStatus* OnnxgradGetPropertyName(const OnnxgradState* state, size_t index,
+                                        const char** name);
+OnnxgradStatus* OnnxgradGetProperty(const OnnxgradState* state, const char* name,
+                                    OnnxgradProperty* property);
+OnnxgradStatus* OnnxgradAddProperty(OnnxgradState* state, const char* name,
+                                    const OnnxgradProperty* property);
+
+// Sessions ---------------------------------------------------------------------------------------
+
+// `path` is the set's folder, or its manifest if the set has a prefix. The session trains `state`
+// in place. `options` may be NULL; they are copied, and serve all models of the set.
+OnnxgradStatus* OnnxgradCreateSession(const OnnxgradRuntime* runtime,
+                                      const struct OrtSessionOptions* options, OnnxgradState* state,
+                                      const char* path, OnnxgradSession** session);
+
+typedef struct OnnxgradFile {
+  const char* name;  // As in the set's folder.
+  const void* data;  // It must outlive the session, which loads a model when it is first needed.
+  size_t size;
+} OnnxgradFile;
+
+// Takes the manifest, the weights' data files if there are any, and the models that will be run.
+OnnxgradStatus* OnnxgradCreateSessionFromBuffers(const OnnxgradRuntime* runtime,
+                                                 const struct OrtSessionOptions* options,
+                                                 OnnxgradState* state, const OnnxgradFile* files,
+                                                 size_t file_count, OnnxgradSession** session);
+void OnnxgradReleaseSession(OnnxgradSession* session);
+
+// What the user should know about the checkpoint, such as tensors that the model does not take.
+OnnxgradStatus* OnnxgradGetWarning(const OnnxgradSession* session, size_t index, const char** text);
+
+enum { kOnnxgradTrainingModel = 0, kOnnxgradEvalModel = 1, kOnnxgradPredictionModel = 2 };
+
+// What the three steps below take and give, in order.
+OnnxgradStatus* OnnxgradGetInputName(const OnnxgradSession* session, int32_t model, size_t index,
+                                     const char** name);
+OnnxgradStatus* OnnxgradGetOutputName(const OnnxgradSession* session, int32_t model, size_t index,
+                                      const char** name);
+
+// Each sets `outputs` to new values, which the caller releases. A train step adds its gradients to
+// those since OnnxgradLazyResetGrad. A step that fails changes neither them nor the state.
+OnnxgradStatus* OnnxgradTrainStep(OnnxgradSession* session, size_t input_count,
+                                  const struct OrtValue* const* inputs, size_t output_count,
+                                  struct OrtValue** outputs);
+OnnxgradStatus* OnnxgradEvalStep(OnnxgradSession* session, size_t input_count,
+                                 const struct OrtValue* const* inputs, size_t output_count,
+                                 struct OrtValue** outputs);
+OnnxgradStatus* OnnxgradPredict(OnnxgradSession* session, size_t input_count,
+                                const struct OrtValue* const* inputs, size_t output_count,
+                                struct OrtValue** outputs);
+
+// Makes one of those three fail with kOnnxgradCancelled: the one that is running, or else the next.
+// It never waits. An optimizer step is not cancelled, so that no update is left half done.
+OnnxgradStatus* OnnxgradCancel(OnnxgradSession* session);
+
+// Multiplies the gradients by `grad_scale`, and updates the parameters. It needs a train step since
+// the last update or reset.
+OnnxgradStatus* OnnxgradOptimizerStep(OnnxgradSession* session, double grad_scale);
+OnnxgradStatus* OnnxgradLazyResetGrad(OnnxgradSession* session);
+OnnxgradStatus* OnnxgradGetGradient(const OnnxgradSession* session, const char* name,
+                                    OnnxgradTensor* view);
+
+// The rate starts where the checkpoint left it, or else at 0.001.
+OnnxgradStatus* OnnxgradSetLearningRate(OnnxgradSession* session, float learning_rate);
+OnnxgradStatus* OnnxgradGetLearningRate(const OnnxgradSession* session, float* learning_rate);
+
+// The rate rises from 0 to `initial_lr` during the warm-up, and falls to 0 at the total. It follows
+// the state's count of steps. Registering sets it, and so does OnnxgradSchedulerStep.
+OnnxgradStatus* OnnxgradRegisterLinearLRScheduler(OnnxgradSession* session,
+                                                  int64_t warmup_step_count,
+                                                  int64_t total_step_count, double initial_lr);
+OnnxgradStatus* OnnxgradRegisterCosineLRScheduler(OnnxgradSession* session,
+                                                  int64_t warmup_step_count,
+                                                  int64_t total_step_count, double initial_lr);
+OnnxgradStatus* OnnxgradSchedulerStep(OnnxgradSession* session);
+
+// The parameters as one buffer of `size` elements, in the order of the training model's inputs.
+OnnxgradStatus* OnnxgradGetParametersSize(const OnnxgradSession* session, int32_t trainable_only,
+                                          int64_t* size);
+OnnxgradStatus* OnnxgradGetParametersType(const OnnxgradSession* session, int32_t trainable_only,
+                                          int32_t* type);
+OnnxgradStatus* OnnxgradCopyParametersToBuffer(const OnnxgradSession* session,
+                                               const OnnxgradTensor* buffer,
+                                               int32_t trainable_only);
+OnnxgradStatus* OnnxgradCopyBufferToParameters(OnnxgradSession* session,
+                                               const OnnxgradTensor* buffer,
+                                               int32_t trainable_only);
+
+// NOLINTEND(modernize-use-using)
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
+
+#endif  // ONNXGRAD_TRAIN_H_

@@ -1,0 +1,65 @@
+// onnxruntime's C API, with statuses and owners. Nothing here links it: the app hands it over.
+
+#ifndef ONNXGRAD_TRAIN_RUNTIME_H_
+#define ONNXGRAD_TRAIN_RUNTIME_H_
+
+#include <onnxruntime_c_api.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "base/status.h"
+#include "train/buffer.h"
+
+namespace onnxgrad::train {
+
+template <typename T>
+using Owned = std::unique_ptr<T, void (*)(T*)>;
+
+// The library stays loaded, as its threads and static objects outlive any of its environments.
+absl::StatusOr<const OrtApiBase*> LoadRuntimeLibrary(const std::string& library);
+
+// Cheap to copy.
+class Runtime {
+ public:
+  static absl::StatusOr<Runtime> Use(const OrtApi& api, const OrtEnv& env);
+  static absl::StatusOr<Runtime> Load(const std::string& library, int threads);
+
+  const OrtApi& api() const { return *api_; }
+  const OrtEnv* env() const { return env_.get(); }
+
+  // Takes over a status that the API has returned.
+  absl::Status Check(OrtStatus* status) const;
+
+  // Calls a function of the API whose last parameter is a new object, and owns that.
+  template <typename T>
+  absl::StatusOr<Owned<T>> Make(void (*release)(T*), auto function, auto... arguments) const {
+    T* made = nullptr;
+    RETURN_IF_ERROR(Check(function(arguments..., &made)));
+    return Owned<T>(made, release);
+  }
+
+  // A copy of the app's options, which may be null, with what training needs.
+  absl::StatusOr<Owned<OrtSessionOptions>> OptionsFrom(const OrtSessionOptions* given) const;
+
+  // The value borrows the buffer's memory, and the buffer the value's.
+  absl::StatusOr<Owned<OrtValue>> ValueOf(const Buffer& buffer) const;
+  absl::StatusOr<Buffer> BufferOf(const OrtValue* value) const;
+
+  absl::StatusOr<Owned<OrtValue>> CopyOf(const Buffer& buffer) const;
+
+  // Nothing for what is no tensor. A declared dim that is no number is -1.
+  absl::StatusOr<std::optional<Tensor>> Describe(const OrtValue* value) const;
+  absl::StatusOr<std::optional<Tensor>> Describe(const OrtTypeInfo* type) const;
+
+ private:
+  const OrtApi* api_ = nullptr;
+  std::shared_ptr<const OrtEnv> env_;
+  int threads_ = 0;
+};
+
+}  // namespace onnxgrad::train
+
+#endif  // ONNXGRAD_TRAIN_RUNTIME_H_

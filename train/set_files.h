@@ -1,0 +1,48 @@
+// The files of a set of artifacts, in a folder or in the app's memory.
+
+#ifndef ONNXGRAD_TRAIN_SET_FILES_H_
+#define ONNXGRAD_TRAIN_SET_FILES_H_
+
+#include <filesystem>
+#include <map>
+#include <string>
+#include <string_view>
+
+#include "onnxgrad/manifest.h"
+#include "train/runtime.h"
+
+namespace onnxgrad::train {
+
+class SetFiles {
+ public:
+  using Buffers = std::map<std::string, std::string_view>;
+
+  // `path` is the folder or the manifest.
+  static absl::StatusOr<SetFiles> InFolder(const std::filesystem::path& path);
+  static absl::StatusOr<SetFiles> InMemory(Buffers buffers);
+
+  const Manifest& manifest() const { return manifest_; }
+
+  // `kind` is a key of Manifest::models.
+  absl::StatusOr<const Manifest::ModelInfo*> Find(const std::string& kind) const;
+
+  // Whether the set has that model, and the app has not left it out.
+  bool Has(const std::string& kind) const;
+
+  // Lets sessions with these options find the weights.
+  absl::Status OfferWeights(const Runtime& runtime, OrtSessionOptions* options) const;
+
+  absl::StatusOr<Owned<OrtSession>> Load(const Runtime& runtime, const OrtSessionOptions* options,
+                                         const std::string& file) const;
+
+ private:
+  absl::StatusOr<std::string_view> BufferNamed(const std::string& name) const;
+
+  Manifest manifest_;
+  std::filesystem::path folder_;  // Empty if there are buffers.
+  Buffers buffers_;
+};
+
+}  // namespace onnxgrad::train
+
+#endif  // ONNXGRAD_TRAIN_SET_FILES_H_
