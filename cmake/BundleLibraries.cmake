@@ -2,14 +2,19 @@
 # replaces the native CLI with a Python launcher, and does not take part in `pip install .`.
 
 # Unlike a RUNPATH, an RPATH also serves the dependencies of dependencies.
-foreach(target onnxgrad _core generate-artifacts)
+foreach(target ${libraries} _core ${commands})
   target_link_options(${target} PRIVATE LINKER:--disable-new-dtags)
 endforeach()
 
+foreach(target IN LISTS libraries)
+  install(CODE "list(APPEND our_libraries \"$<TARGET_FILE:${target}>\")")
+endforeach()
+foreach(target IN LISTS commands)
+  install(CODE "list(APPEND our_commands \"$<TARGET_FILE:${target}>\")")
+endforeach()
 install(CODE [[
   file(GET_RUNTIME_DEPENDENCIES
-       LIBRARIES "$<TARGET_FILE:onnxgrad>" MODULES "$<TARGET_FILE:_core>"
-       EXECUTABLES "$<TARGET_FILE:generate-artifacts>"
+       LIBRARIES ${our_libraries} MODULES "$<TARGET_FILE:_core>" EXECUTABLES ${our_commands}
        PRE_INCLUDE_REGEXES "^lib(absl_|protobuf|utf8_|onnx[._])" PRE_EXCLUDE_REGEXES "."
        RESOLVED_DEPENDENCIES_VAR libraries)
   foreach(library IN LISTS libraries)

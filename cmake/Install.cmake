@@ -1,5 +1,16 @@
-# Installs either the contents of the wheel, or the library, its headers and the CLI with a package
-# for find_package(onnxgrad).
+# Installs either the contents of the wheel, or the libraries, their headers and the commands with a
+# package for find_package(onnxgrad).
+
+set(libraries "")
+set(commands "")
+if(ONNXGRAD_BUILD_GENERATOR)
+  list(APPEND libraries onnxgrad)
+  list(APPEND commands generate-artifacts)
+endif()
+if(ONNXGRAD_BUILD_TRAINER)
+  list(APPEND libraries onnxgrad-train)
+  list(APPEND commands train-artifacts)
+endif()
 
 if(APPLE)
   set(origin "@loader_path")
@@ -8,34 +19,36 @@ else()
 endif()
 
 if(SKBUILD)
-  set_target_properties(onnxgrad _core PROPERTIES INSTALL_RPATH "${origin}")
-  install(TARGETS onnxgrad _core LIBRARY DESTINATION onnxgrad NAMELINK_SKIP)
+  set_target_properties(${libraries} _core PROPERTIES INSTALL_RPATH "${origin}")
+  install(TARGETS ${libraries} _core LIBRARY DESTINATION onnxgrad NAMELINK_SKIP)
   if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
     include(cmake/BundleLibraries.cmake)
   endif()
 
-  # pip moves the CLI to bin/, from where the package lies here in each of its layouts on Unix.
+  # pip moves the commands to bin/, from where the package lies here in each of its layouts on Unix.
   find_package(Python REQUIRED COMPONENTS Interpreter)
   set(lib_python "python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}")
   set(package_dirs "lib/${lib_python}/site-packages" "lib64/${lib_python}/site-packages"
                    "lib/${lib_python}/dist-packages" ".")
   list(TRANSFORM package_dirs REPLACE ".+" "${origin}/../\\0/onnxgrad")
-  set_target_properties(generate-artifacts PROPERTIES INSTALL_RPATH "${package_dirs}")
-  install(TARGETS generate-artifacts RUNTIME DESTINATION "${SKBUILD_SCRIPTS_DIR}")
+  set_target_properties(${commands} PROPERTIES INSTALL_RPATH "${package_dirs}")
+  install(TARGETS ${commands} RUNTIME DESTINATION "${SKBUILD_SCRIPTS_DIR}")
   return()
 endif()
 
 file(RELATIVE_PATH bin_to_lib "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INSTALL_FULL_LIBDIR}")
-set_target_properties(generate-artifacts PROPERTIES INSTALL_RPATH "${origin}/${bin_to_lib}")
-install(TARGETS generate-artifacts)
-install(TARGETS onnxgrad EXPORT onnxgradTargets)
+set_target_properties(${commands} PROPERTIES INSTALL_RPATH "${origin}/${bin_to_lib}")
+install(TARGETS ${commands})
+install(TARGETS ${libraries} EXPORT onnxgradTargets)
 install(DIRECTORY include/onnxgrad TYPE INCLUDE)
 
 include(CMakePackageConfigHelpers)
 set(config_dir "${CMAKE_INSTALL_LIBDIR}/cmake/onnxgrad")
 file(CONFIGURE OUTPUT onnxgradConfig.cmake @ONLY CONTENT [[
 include(CMakeFindDependencyMacro)
-find_dependency(absl)
+if(@ONNXGRAD_BUILD_GENERATOR@)
+  find_dependency(absl)
+endif()
 include("${CMAKE_CURRENT_LIST_DIR}/onnxgradTargets.cmake")
 ]])
 write_basic_package_version_file(onnxgradConfigVersion.cmake COMPATIBILITY SameMajorVersion)

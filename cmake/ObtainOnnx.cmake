@@ -4,12 +4,6 @@
 set(ONNXGRAD_ONNX_VERSION 1.24.0)
 set(ONNXGRAD_ONNX_SHA256 71c1e22aaca5228f64475bdc6b0ae95b71156967fcc0a0792df23ec186d46350)
 
-if(DEFINED ENV{XDG_CACHE_HOME})
-  set(default_cache "$ENV{XDG_CACHE_HOME}/onnxgrad")
-else()
-  set(default_cache "$ENV{HOME}/.cache/onnxgrad")
-endif()
-set(ONNXGRAD_CACHE_DIR "${default_cache}" CACHE PATH "Where the pinned ONNX is built and kept")
 set(ONNXGRAD_ONNX_ARCHIVE "" CACHE FILEPATH "A local copy of ONNX's source release, for offline builds")
 
 function(onnxgrad_run step)

@@ -1,0 +1,18 @@
+// Finds the installed onnxruntime.
+
+#ifndef ONNXGRAD_CLI_TRAIN_FIND_RUNTIME_H_
+#define ONNXGRAD_CLI_TRAIN_FIND_RUNTIME_H_
+
+#include <string>
+
+#include "absl/status/statusor.h"
+
+namespace onnxgrad::cli {
+
+// A name for OnnxgradLoadRuntime: of the wheel that is installed beside ours, or else the system's
+// library, or else that of the wheel which `python3` would import.
+absl::StatusOr<std::string> FindRuntime();
+
+}  // namespace onnxgrad::cli
+
+#endif  // ONNXGRAD_CLI_TRAIN_FIND_RUNTIME_H_

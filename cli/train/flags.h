@@ -1,0 +1,34 @@
+// The command line of train-artifacts.
+
+#ifndef ONNXGRAD_CLI_TRAIN_FLAGS_H_
+#define ONNXGRAD_CLI_TRAIN_FLAGS_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+
+namespace onnxgrad::cli {
+
+struct TrainRequest {
+  std::string folder;
+  std::string prefix;
+  std::string data;
+  std::string checkpoint;  // Empty for the set's own.
+  std::string output;
+  std::string runtime;  // Empty for the installed one.
+  int64_t batch_size = 0;
+  int64_t steps = 0;
+  int64_t save_every = 0;
+  int32_t threads = 0;
+  std::optional<float> learning_rate;
+  std::optional<uint64_t> shuffle;
+};
+
+// Gives nothing where it has printed all there is to say: the help or the version.
+absl::StatusOr<std::optional<TrainRequest>> ParseTrainFlags(int argc, char** argv);
+
+}  // namespace onnxgrad::cli
+
+#endif  // ONNXGRAD_CLI_TRAIN_FLAGS_H_

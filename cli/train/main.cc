@@ -1,0 +1,291 @@
+// train-artifacts: a training loop on the C interface of onnxgrad::train.
+
+#include <unistd.h>
+
+#include <chrono>
+#include <cmath>
+#include <csignal>
+#include <iostream>
+
+#include "absl/strings/str_format.h"
+#include "base/limits.h"
+#include "base/output_folder.h"
+#include "base/status.h"
+#include "checkpoint/file_names.h"
+#include "examples.h"
+#include "find_runtime.h"
+#include "flags.h"
+#include "onnxgrad/manifest.h"
+#include "onnxgrad/train.h"
+
+namespace onnxgrad::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+enum class ExitCode : uint8_t { kDone = 0, kFailed = 1, kBadUsage = 2, kInterrupted = 130 };
+
+// Properties of the checkpoint: how many examples had been seen, and at which count of steps.
+constexpr char kSeenProperty[] = "train-artifacts.examples";
+constexpr char kStepProperty[] = "train-artifacts.step";
+
+volatile std::sig_atomic_t interrupted = 0;
+
+// The first signal lets the run save; a second one kills.
+void Interrupt(int /*signal*/) {
+  interrupted = 1;
+  std::signal(SIGINT, SIG_DFL);
+  std::signal(SIGTERM, SIG_DFL);
+}
+
+absl::Status Check(OnnxgradStatus* returned) {
+  absl::Status status(static_cast<absl::StatusCode>(OnnxgradGetErrorCode(returned)),
+                      OnnxgradGetErrorMessage(returned));
+  OnnxgradReleaseStatus(returned);
+  return status;
+}
+
+absl::StatusOr<std::vector<std::string>> List(auto function, auto... arguments) {
+  std::vector<std::string> names;
+  for (const char* name = nullptr;; names.emplace_back(name)) {
+    RETURN_IF_ERROR(Check(function(arguments..., names.size(), &name)));
+    if (name == nullptr) return names;
+  }
+}
+
+// One line on a terminal that is overwritten in place. A log gets a line every few seconds. Each
+// has the mean loss since the line before.
+class ProgressLine {
+ public:
+  explicit ProgressLine(int64_t total) : total_(total) {}
+  ~ProgressLine() { std::cerr << (is_open_ ? "\n" : ""); }
+
+  void Show(int64_t done, double loss) {
+    if (std::isfinite(loss)) sum_ += loss, ++count_;
+    const Clock::time_point now = Clock::now();
+    if (done > 1 && done < total_ && now - shown_ < Seconds(is_terminal_ ? 0.2 : 5)) return;
+    const double pace = Seconds(now - start_).count() / static_cast<double>(done);
+    std::cerr << absl::StrFormat("%sstep %d/%d  loss %.5g  %.3g s/step  %.0f s left%s",
+                                 is_terminal_ ? "\r" : "", done, total_,
+                                 count_ > 0 ? sum_ / count_ : loss, pace, pace * (total_ - done),
+                                 is_terminal_ ? "\033[K" : "\n");
+    shown_ = now, sum_ = count_ = 0, is_open_ = is_terminal_;
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  using Seconds = std::chrono::duration<double>;
+
+  int64_t total_;
+  bool is_terminal_ = isatty(STDERR_FILENO) != 0;
+  bool is_open_ = false;
+  Clock::time_point start_ = Clock::now();
+  Clock::time_point shown_ = start_;
+  double sum_ = 0;
+  double count_ = 0;
+};
+
+// Hours of training must not end at a file that cannot be written, or that is an input.
+absl::Status CheckOutput(const TrainRequest& request, const Manifest& manifest) {
+  const fs::path folder = request.folder;
+  std::vector<fs::path> inputs = {request.data, folder / (request.prefix + kManifestFile)};
+  for (const auto* files : {&manifest.files, &manifest.referenced_files}) {
+    for (const Report::File& file : *files) {
+      if (file.name != manifest.checkpoint) inputs.push_back(folder / file.name);
+    }
+  }
+  if (manifest.original) inputs.push_back(folder / manifest.original->path);
+  const fs::path output = fs::absolute(FollowLinks(request.output));
+  if (!output.has_filename()) return IoError(Quote(output), " is a folder. Give -o a file's path.");
+  RETURN_IF_ERROR(CheckOutputFolder(output.parent_path(), {{output.filename()}}, inputs));
+  fs::path existing = output.parent_path();
+  for (std::error_code absent; !fs::exists(existing, absent);) existing = existing.parent_path();
+  if (access(existing.c_str(), W_OK | X_OK) == 0) return absl::OkStatus();
+  return IoError("cannot write into ", Quote(existing), ": ", SystemError(), ". Give another -o.");
+}
+
+// A loss that is not reduced shows as its mean.
+absl::StatusOr<double> MeanOf(const OnnxgradTensor& view) {
+  Tensor tensor{static_cast<DType>(view.type), Ints(view.dims, view.dims + view.rank)};
+  tensor.data =
+      Bytes(std::string(static_cast<char*>(view.data), *ByteSize(tensor.dtype, tensor.dims)));
+  ASSIGN_OR_RETURN(const Contents elements, ReadElements(tensor, *ElementCount(tensor.dims)));
+  double sum = 0;
+  for (const Element& element : elements) sum += element.real.value_or(NAN);
+  return sum / static_cast<double>(elements.size());
+}
+
+class Run {
+ public:
+  explicit Run(const TrainRequest& request) : request_(request) {}
+  Run(const Run&) = delete;
+  ~Run() {
+    ReleaseValues();
+    OnnxgradReleaseSession(session_);
+    OnnxgradReleaseState(state_);
+    OnnxgradReleaseRuntime(runtime_);
+  }
+
+  absl::Status Open() {
+    const fs::path folder = request_.folder;
+    const fs::path manifest_path = folder / (request_.prefix + kManifestFile);
+    std::error_code absent;
+    if (!fs::exists(manifest_path, absent)) {
+      return IoError("there is no ", Quote(manifest_path), ". Give the folder of the artifacts, ",
+                     "and their --prefix if they have one. Convert a set that onnxblock wrote: ",
+                     "generate-artifacts --adopt FOLDER --target standard -o NEW_FOLDER");
+    }
+    ASSIGN_OR_RETURN(manifest_, ReadManifest(manifest_path));
+    RETURN_IF_ERROR(CheckOutput(request_, manifest_));
+    // The loader would look for a bare name in its own folders only.
+    ASSIGN_OR_RETURN(const std::string library, request_.runtime.empty()
+                                                    ? FindRuntime()
+                                                    : fs::absolute(request_.runtime).string());
+    RETURN_IF_ERROR(Check(OnnxgradLoadRuntime(library.c_str(), request_.threads, &runtime_)));
+    const fs::path checkpoint =
+        request_.checkpoint.empty() ? folder / manifest_.checkpoint : fs::path(request_.checkpoint);
+    RETURN_IF_ERROR(Check(OnnxgradLoadCheckpoint(checkpoint.c_str(), &state_)));
+    RETURN_IF_ERROR(
+        Check(OnnxgradCreateSession(runtime_, nullptr, state_, manifest_path.c_str(), &session_)));
+    float rate = 0;
+    RETURN_IF_ERROR(Check(OnnxgradGetLearningRate(session_, &rate)));
+    RETURN_IF_ERROR(
+        Check(OnnxgradSetLearningRate(session_, request_.learning_rate.value_or(rate))));
+    ASSIGN_OR_RETURN(const auto warnings, List(OnnxgradGetWarning, session_));
+    for (const std::string& warning : warnings) std::cerr << "warning: " << warning << '\n';
+    ASSIGN_OR_RETURN(outputs_, List(OnnxgradGetOutputName, session_, kOnnxgradTrainingModel));
+    if (outputs_.empty()) return Refusal("the training model has no loss. Give it a --loss.");
+    RETURN_IF_ERROR(ReadExamples());
+    return FindPlaceInData();
+  }
+
+  absl::Status Train() {
+    std::signal(SIGINT, Interrupt);
+    std::signal(SIGTERM, Interrupt);
+    int64_t done = 0;
+    for (ProgressLine line(request_.steps); done < request_.steps && interrupted == 0;) {
+      const absl::StatusOr<double> loss = Step();
+      if (!loss.ok()) return Refusal("step ", done + 1, ": ", loss.status().message());
+      line.Show(++done, *loss);
+      if (request_.save_every > 0 && done % request_.save_every == 0 && done < request_.steps)
+        RETURN_IF_ERROR(Save());
+    }
+    RETURN_IF_ERROR(Save());
+    std::cout << "Wrote " << Quote(request_.output) << " after " << Count(done, "step") << ".\n";
+    if (skipped_ == 0) return absl::OkStatus();
+    std::cerr << "warning: " << skipped_ << " of them changed nothing, as their gradients were not "
+              << "finite.\n";
+    return absl::OkStatus();
+  }
+
+ private:
+  absl::Status ReadExamples() {
+    ASSIGN_OR_RETURN(const auto names, List(OnnxgradGetInputName, session_, kOnnxgradTrainingModel));
+    ASSIGN_OR_RETURN(const Bytes file, Bytes::OfFile(request_.data));
+    const int64_t group = manifest_.loss["type"] == Setting("contrastive") ? 2 : 1;
+    auto read = Examples::Read(file, names, {request_.batch_size, request_.shuffle, group});
+    if (!read.ok()) return Refusal(Quote(request_.data), ": ", read.status().message());
+    examples_ = *std::move(read);
+    if (!examples_.unused().empty())
+      std::cerr << "warning: the model takes no " << QuoteAll(examples_.unused()) << ".\n";
+    return absl::OkStatus();
+  }
+
+  // Steps that another driver has taken count as batches of this run's size.
+  absl::Status FindPlaceInData() {
+    constexpr int64_t kMostExamples = int64_t{1} << 61U;
+    RETURN_IF_ERROR(Check(OnnxgradGetStepCount(state_, &updates_)));
+    OnnxgradProperty seen = {};
+    OnnxgradProperty step = {};
+    Check(OnnxgradGetProperty(state_, kSeenProperty, &seen)).IgnoreError();
+    Check(OnnxgradGetProperty(state_, kStepProperty, &step)).IgnoreError();
+    // A checkpoint that was saved without the optimizer's state starts anew.
+    if (step.integer < 0 || step.integer > updates_) seen = step = {};
+    const int64_t later_steps = updates_ - step.integer;
+    if (seen.integer < 0 || seen.integer > kMostExamples ||
+        std::max(later_steps, request_.steps) > kMostExamples / request_.batch_size) {
+      return OverLimit("the run would pass 2^61 examples. Check --steps, --batch-size and the ",
+                       "checkpoint's property '", kSeenProperty, "'.");
+    }
+    seen_ = seen.integer + later_steps * request_.batch_size;
+    return absl::OkStatus();
+  }
+
+  // Returns the loss.
+  absl::StatusOr<double> Step() {
+    ASSIGN_OR_RETURN(std::vector<BatchTensor> batch, examples_.BatchAfter(seen_));
+    values_.resize(batch.size() + outputs_.size());
+    OrtValue** next = values_.data();
+    for (auto& [dtype, dims, bytes] : batch) {
+      const OnnxgradTensor tensor = {static_cast<int32_t>(dtype), dims.size(), dims.data(),
+                                     bytes.data()};
+      RETURN_IF_ERROR(Check(OnnxgradCreateValue(runtime_, &tensor, next++)));
+    }
+    RETURN_IF_ERROR(
+        Check(OnnxgradTrainStep(session_, batch.size(), values_.data(), outputs_.size(), next)));
+    Ints dims(kMaxRank);
+    OnnxgradTensor view = {};
+    RETURN_IF_ERROR(Check(OnnxgradViewValue(runtime_, *next, dims.data(), dims.size(), &view)));
+    ASSIGN_OR_RETURN(const double loss, MeanOf(view));
+    ReleaseValues();
+    if (!std::isfinite(loss) && !manifest_.optimizer.contains("skip_nonfinite")) {
+      return Refusal("the loss is ", loss, ", so nothing more is written. Check the data, lower ",
+                     "--learning-rate, or generate the artifacts with --skip-nonfinite.");
+    }
+    RETURN_IF_ERROR(Check(OnnxgradOptimizerStep(session_, 1)));
+    RETURN_IF_ERROR(Check(OnnxgradLazyResetGrad(session_)));
+    seen_ += request_.batch_size;
+    const int64_t before = updates_;
+    RETURN_IF_ERROR(Check(OnnxgradGetStepCount(state_, &updates_)));
+    if (updates_ == before) ++skipped_;
+    return loss;
+  }
+
+  absl::Status Save() {
+    for (const auto& [name, number] : {std::pair(+kSeenProperty, seen_), {kStepProperty, updates_}}) {
+      const OnnxgradProperty property = {.type = kOnnxgradIntProperty, .integer = number};
+      RETURN_IF_ERROR(Check(OnnxgradAddProperty(state_, name, &property)));
+    }
+    return Check(OnnxgradSaveCheckpoint(state_, request_.output.c_str(), 1));
+  }
+
+  void ReleaseValues() {
+    for (OrtValue* value : values_) OnnxgradReleaseValue(runtime_, value);
+    values_.clear();
+  }
+
+  const TrainRequest& request_;
+  Manifest manifest_;
+  Examples examples_;
+  OnnxgradRuntime* runtime_ = nullptr;
+  OnnxgradState* state_ = nullptr;
+  OnnxgradSession* session_ = nullptr;
+  std::vector<std::string> outputs_;
+  std::vector<OrtValue*> values_;  // The step's inputs, then its outputs.
+  int64_t seen_ = 0;               // Examples, over all runs.
+  int64_t updates_ = 0;            // The optimizer's count of steps.
+  int64_t skipped_ = 0;
+};
+
+ExitCode Main(int argc, char** argv) {
+  const auto request = ParseTrainFlags(argc, argv);
+  if (!request.ok()) {
+    std::cerr << "error: " << request.status().message() << "\nRun with --help for the options.\n";
+    return ExitCode::kBadUsage;
+  }
+  if (!*request) return ExitCode::kDone;
+  std::signal(SIGXFSZ, SIG_IGN);  // A file size limit then fails the write, as a full disk does.
+  const absl::Status status = Guarded([&] {
+    Run run(**request);
+    RETURN_IF_ERROR(run.Open());
+    return run.Train();
+  });
+  if (status.ok()) return interrupted == 0 ? ExitCode::kDone : ExitCode::kInterrupted;
+  std::cerr << "error: " << status.message() << '\n';
+  return ExitCode::kFailed;
+}
+
+}  // namespace
+}  // namespace onnxgrad::cli
+
+int main(int argc, char** argv) { return static_cast<int>(onnxgrad::cli::Main(argc, argv)); }

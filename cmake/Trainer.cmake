@@ -1,0 +1,35 @@
+# The native trainer: the library onnxgrad::train, and train-artifacts.
+
+# The block keeps this part out of the generator's library.
+block()
+  onnxgrad_add_part(train checkpoint ${CMAKE_DL_LIBS})
+endblock()
+target_include_directories(onnxgrad_train SYSTEM PUBLIC "${ONNXGRAD_ONNXRUNTIME_HEADERS}")
+
+add_library(onnxgrad-train SHARED $<TARGET_OBJECTS:onnxgrad_train>)
+add_library(onnxgrad::train ALIAS onnxgrad-train)
+set_target_properties(onnxgrad-train PROPERTIES
+  OUTPUT_NAME onnxgrad_train EXPORT_NAME train SOVERSION 1)
+target_include_directories(onnxgrad-train PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_link_libraries(onnxgrad-train PRIVATE $<BUILD_INTERFACE:onnxgrad_train>)
+
+# The tests and the fuzz target also use these two.
+add_library(train_command STATIC cli/train/examples.cc cli/train/find_runtime.cc)
+target_link_libraries(train_command PUBLIC onnxgrad::train onnxgrad_checkpoint ${CMAKE_DL_LIBS})
+add_executable(train-artifacts cli/train/flags.cc cli/train/main.cc)
+target_link_libraries(train-artifacts PRIVATE train_command)
+set_target_properties(train-artifacts PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/cli")
+
+# Only the C functions are visible, and what they do not reach is dropped.
+if(APPLE)
+  target_link_options(onnxgrad-train PRIVATE "LINKER:-exported_symbol,_Onnxgrad*" LINKER:-dead_strip)
+else()
+  target_link_options(onnxgrad-train PRIVATE LINKER:--gc-sections,--as-needed
+                      "LINKER:--version-script,${PROJECT_SOURCE_DIR}/cmake/train_exports.map")
+  target_link_options(train-artifacts PRIVATE LINKER:--gc-sections,--as-needed)
+endif()
+
+if(ONNXGRAD_BUILD_TESTS OR ONNXGRAD_BUILD_FUZZERS)
+  add_subdirectory(tests/train)
+endif()

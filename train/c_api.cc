@@ -1,0 +1,476 @@
+// The functions of onnxgrad/train.h. Each checks its pointers, takes the state's lock, and turns
+// whatever goes wrong into a status.
+
+#include <algorithm>
+#include <array>
+#include <iterator>
+#include <new>
+
+#include "base/limits.h"
+#include "onnxgrad/train.h"
+#include "train/session.h"
+
+struct OnnxgradStatus {
+  int32_t code;
+  std::string message;
+};
+struct OnnxgradRuntime {
+  onnxgrad::train::Runtime runtime;
+};
+struct OnnxgradState {
+  std::shared_ptr<onnxgrad::train::State> state;
+};
+struct OnnxgradSession {
+  std::unique_ptr<onnxgrad::train::Session> session;
+};
+
+namespace onnxgrad::train {
+namespace {
+
+// For when there is no memory left for a status. Its message is short enough to need none.
+OnnxgradStatus out_of_memory = {kOnnxgradResourceExhausted, "out of memory"};
+
+struct Argument {
+  const char* name;
+  const void* pointer;
+};
+using Arguments = std::initializer_list<Argument>;
+
+#define NEEDED(pointer) \
+  Argument { #pointer, pointer }
+
+// An array may be NULL if it is empty.
+#define NEEDED_ARRAY(pointer, count) \
+  Argument { #pointer, (count) == 0 ? static_cast<const void*>("") : (pointer) }
+
+OnnxgradStatus* Answer(Arguments needed, const std::function<absl::Status()>& body) noexcept {
+  try {
+    const absl::Status status = Guarded([&] {
+      for (const auto& [name, pointer] : needed) {
+        if (pointer == nullptr) return BadOption("the argument '", name, "' is NULL.");
+      }
+      return body();
+    });
+    if (status.ok()) return nullptr;
+    return new OnnxgradStatus{static_cast<int32_t>(status.code()), std::string(status.message())};
+  } catch (...) {
+    return &out_of_memory;
+  }
+}
+
+// A std::function holds a reference without allocating, so nothing throws on the way in.
+OnnxgradStatus* Call(Arguments needed, const auto& body) { return Answer(needed, std::cref(body)); }
+
+OnnxgradStatus* With(const OnnxgradState* state, Arguments needed, const auto& body) {
+  if (state == nullptr) return Call({NEEDED(state)}, absl::OkStatus);
+  return Call(needed, [&]() -> absl::Status {
+    const std::lock_guard lock(state->state->mutex);
+    return body(*state->state);
+  });
+}
+
+OnnxgradStatus* With(const OnnxgradSession* session, Arguments needed, const auto& body) {
+  if (session == nullptr) return Call({NEEDED(session)}, absl::OkStatus);
+  return Call(needed, [&]() -> absl::Status {
+    const std::lock_guard lock(session->session->state().mutex);
+    return body(*session->session);
+  });
+}
+
+template <typename T>
+absl::Status Give(std::type_identity_t<T> value, T* result) {
+  *result = value;
+  return absl::OkStatus();
+}
+
+absl::Status GiveName(const std::vector<std::string>& names, size_t index, const char** name) {
+  return Give(index < names.size() ? names[index].c_str() : nullptr, name);
+}
+
+absl::Status GiveView(const Buffer& buffer, const int64_t* dims, OnnxgradTensor* view) {
+  return Give({static_cast<int32_t>(buffer.dtype), buffer.dims.size(), dims, buffer.data}, view);
+}
+
+absl::Status GiveRuntime(const absl::StatusOr<Runtime>& made, OnnxgradRuntime** runtime) {
+  RETURN_IF_ERROR(made.status());
+  return Give(new OnnxgradRuntime{*made}, runtime);
+}
+
+absl::Status GiveState(const absl::StatusOr<CheckpointFile>& file, OnnxgradState** state) {
+  const auto read = std::make_shared<State>();
+  RETURN_IF_ERROR(read->Read(file));
+  return Give(new OnnxgradState{read}, state);
+}
+
+absl::Status GiveSession(const OnnxgradRuntime* runtime, const OrtSessionOptions* options,
+                         const OnnxgradState* state, absl::StatusOr<SetFiles> files,
+                         OnnxgradSession** session) {
+  RETURN_IF_ERROR(files.status());
+  auto made = std::make_unique<Session>(runtime->runtime, state->state, *std::move(files));
+  RETURN_IF_ERROR(made->Open(options));
+  return Give(new OnnxgradSession{std::move(made)}, session);
+}
+
+absl::StatusOr<Buffer> BufferOf(const OnnxgradTensor& tensor) {
+  if (tensor.rank > kMaxRank) return BadOption("a tensor has at most ", kMaxRank, " dims.");
+  if (tensor.rank > 0 && tensor.dims == nullptr) return BadOption("the tensor's dims are NULL.");
+  return Borrow(static_cast<DType>(tensor.type), Ints(tensor.dims, tensor.dims + tensor.rank),
+                tensor.data);
+}
+
+absl::StatusOr<std::string> KindOf(int32_t model) {
+  constexpr std::array kKinds = {"training", "eval", "prediction"};
+  if (model >= 0 && model < std::ssize(kKinds)) return kKinds[model];
+  return BadOption("no model has the number ", model, ". Give one such as kOnnxgradEvalModel.");
+}
+
+absl::StatusOr<std::vector<const PortInfo*>> PortsOf(const Session& session, int32_t model,
+                                                     std::vector<PortInfo> Signature::* side) {
+  ASSIGN_OR_RETURN(const std::string kind, KindOf(model));
+  ASSIGN_OR_RETURN(const Manifest::ModelInfo* info, session.files().Find(kind));
+  return AppPorts(info->*side);
+}
+
+OnnxgradStatus* GetPortName(const OnnxgradSession* session, int32_t model,
+                            std::vector<PortInfo> Signature::* side, size_t index,
+                            const char** name) {
+  return With(session, {NEEDED(name)}, [&](const Session& self) {
+    ASSIGN_OR_RETURN(const auto ports, PortsOf(self, model, side));
+    return Give(index < ports.size() ? ports[index]->name.c_str() : nullptr, name);
+  });
+}
+
+OnnxgradStatus* Step(OnnxgradSession* session, int32_t model, size_t input_count,
+                     const OrtValue* const* inputs, size_t output_count, OrtValue** outputs) {
+  const Arguments needed = {NEEDED_ARRAY(inputs, input_count), NEEDED_ARRAY(outputs, output_count)};
+  return With(session, needed, [&](Session& self) {
+    ASSIGN_OR_RETURN(const auto ports, PortsOf(self, model, &Signature::outputs));
+    if (output_count != ports.size()) {
+      return BadOption("the ", *KindOf(model), " model gives ", Count(ports.size(), "output"),
+                       ", but output_count is ", output_count, ".");
+    }
+    const Inputs given(inputs, input_count);
+    ASSIGN_OR_RETURN(Outputs made, model == kOnnxgradTrainingModel
+                                       ? self.TrainStep(given)
+                                       : self.Infer(*KindOf(model), given));
+    for (size_t i = 0; i < made.size(); ++i) outputs[i] = made[i].release();
+    return absl::OkStatus();
+  });
+}
+
+OnnxgradStatus* Register(OnnxgradSession* session, const Schedule& schedule) {
+  return With(session, {}, [&](Session& self) { return self.RegisterSchedule(schedule); });
+}
+
+OnnxgradStatus* CopyParameters(const OnnxgradSession* session, const OnnxgradTensor* buffer,
+                               bool trainable_only, void (*copy)(const Buffer&, const Buffer&)) {
+  return With(session, {NEEDED(buffer)}, [&](const Session& self) {
+    ASSIGN_OR_RETURN(const Buffer flat, BufferOf(*buffer));
+    return self.ForEachPart(flat, trainable_only, copy);
+  });
+}
+
+}  // namespace
+
+// With C's linkage, these are the header's functions in whatever namespace they stand.
+extern "C" {
+#pragma GCC visibility push(default)
+
+int32_t OnnxgradGetErrorCode(const OnnxgradStatus* status) {
+  return status == nullptr ? 0 : status->code;
+}
+
+const char* OnnxgradGetErrorMessage(const OnnxgradStatus* status) {
+  return status == nullptr ? "" : status->message.c_str();
+}
+
+void OnnxgradReleaseStatus(OnnxgradStatus* status) {
+  if (status != &out_of_memory) delete status;
+}
+
+OnnxgradStatus* OnnxgradUseRuntime(const OrtApi* api, const OrtEnv* env,
+                                   OnnxgradRuntime** runtime) {
+  return Call({NEEDED(api), NEEDED(env), NEEDED(runtime)},
+              [&] { return GiveRuntime(Runtime::Use(*api, *env), runtime); });
+}
+
+OnnxgradStatus* OnnxgradLoadRuntime(const char* library, int32_t threads,
+                                    OnnxgradRuntime** runtime) {
+  return Call({NEEDED(library), NEEDED(runtime)},
+              [&] { return GiveRuntime(Runtime::Load(library, threads), runtime); });
+}
+
+void OnnxgradReleaseRuntime(OnnxgradRuntime* runtime) { delete runtime; }
+
+OnnxgradStatus* OnnxgradCreateValue(const OnnxgradRuntime* runtime, const OnnxgradTensor* tensor,
+                                    OrtValue** value) {
+  return Call({NEEDED(runtime), NEEDED(tensor), NEEDED(value)}, [&] {
+    ASSIGN_OR_RETURN(const Buffer buffer, BufferOf(*tensor));
+    ASSIGN_OR_RETURN(Owned<OrtValue> made, runtime->runtime.ValueOf(buffer));
+    return Give(made.release(), value);
+  });
+}
+
+OnnxgradStatus* OnnxgradViewValue(const OnnxgradRuntime* runtime, const OrtValue* value,
+                                  int64_t* dims, size_t most_dims, OnnxgradTensor* view) {
+  return Call({NEEDED(runtime), NEEDED(value), NEEDED_ARRAY(dims, most_dims), NEEDED(view)}, [&] {
+    ASSIGN_OR_RETURN(const Buffer buffer, runtime->runtime.BufferOf(value));
+    if (buffer.dims.size() > most_dims)
+      return BadOption("the value is ", buffer.type(), ", but most_dims is ", most_dims, ".");
+    std::ranges::copy(buffer.dims, dims);
+    return GiveView(buffer, dims, view);
+  });
+}
+
+void OnnxgradReleaseValue(const OnnxgradRuntime* runtime, OrtValue* value) {
+  if (runtime != nullptr) runtime->runtime.api().ReleaseValue(value);
+}
+
+OnnxgradStatus* OnnxgradCopyTensor(const OnnxgradTensor* from, const OnnxgradTensor* to) {
+  return Call({NEEDED(from), NEEDED(to)}, [&] {
+    ASSIGN_OR_RETURN(const Buffer source, BufferOf(*from));
+    ASSIGN_OR_RETURN(const Buffer target, BufferOf(*to));
+    if (!Fits(source.type(), target.type()))
+      return BadOption("cannot copy ", source.type(), " into ", target.type(), ".");
+    Copy(source, target);
+    return absl::OkStatus();
+  });
+}
+
+OnnxgradStatus* OnnxgradLoadCheckpoint(const char* path, OnnxgradState** state) {
+  return Call({NEEDED(path), NEEDED(state)},
+              [&] { return GiveState(OpenCheckpoint(path), state); });
+}
+
+OnnxgradStatus* OnnxgradLoadCheckpointFromBuffer(const void* data, size_t size,
+                                                 OnnxgradState** state) {
+  return Call({NEEDED_ARRAY(data, size), NEEDED(state)}, [&] {
+    const Bytes bytes(std::string(std::string_view(static_cast<const char*>(data), size)));
+    return GiveState(ReadCheckpoint(bytes), state);
+  });
+}
+
+OnnxgradStatus* OnnxgradSaveCheckpoint(const OnnxgradState* state, const char* path,
+                                       int32_t include_optimizer_state) {
+  return With(state, {NEEDED(path)},
+              [&](const State& self) { return self.Save(path, include_optimizer_state != 0); });
+}
+
+void OnnxgradReleaseState(OnnxgradState* state) { delete state; }
+
+OnnxgradStatus* OnnxgradGetStepCount(const OnnxgradState* state, int64_t* count) {
+  return With(state, {NEEDED(count)}, [&](const State& self) {
+    return Give(self.progress ? self.progress->step : 0, count);
+  });
+}
+
+OnnxgradStatus* OnnxgradGetParameterName(const OnnxgradState* state, size_t index,
+                                         const char** name) {
+  return With(state, {NEEDED(name)},
+              [&](const State& self) { return GiveName(self.names, index, name); });
+}
+
+OnnxgradStatus* OnnxgradGetParameter(const OnnxgradState* state, const char* name,
+                                     OnnxgradTensor* view) {
+  return With(state, {NEEDED(name), NEEDED(view)}, [&](State& self) {
+    ASSIGN_OR_RETURN(const Parameter* parameter, self.Find(name));
+    return GiveView(parameter->data, parameter->data.dims.data(), view);
+  });
+}
+
+OnnxgradStatus* OnnxgradUpdateParameter(OnnxgradState* state, const char* name,
+                                        const OnnxgradTensor* tensor) {
+  return With(state, {NEEDED(name), NEEDED(tensor)}, [&](State& self) {
+    ASSIGN_OR_RETURN(const Buffer value, BufferOf(*tensor));
+    return self.Update(name, value);
+  });
+}
+
+OnnxgradStatus* OnnxgradGetPropertyName(const OnnxgradState* state, size_t index,
+                                        const char** name) {
+  return With(state, {NEEDED(name)}, [&](const State& self) {
+    if (index >= self.properties.size()) return Give(nullptr, name);
+    return Give(std::next(self.properties.begin(), index)->first.c_str(), name);
+  });
+}
+
+OnnxgradStatus* OnnxgradGetProperty(const OnnxgradState* state, const char* name,
+                                    OnnxgradProperty* property) {
+  return With(state, {NEEDED(name), NEEDED(property)}, [&](const State& self) {
+    if (!self.properties.contains(name))
+      return UnknownName("the checkpoint has no property ", Quote(name), ".");
+    const auto& value = self.properties.at(name);
+    if (const auto* integer = std::get_if<int64_t>(&value))
+      return Give({.type = kOnnxgradIntProperty, .integer = *integer}, property);
+    if (const auto* real = std::get_if<float>(&value))
+      return Give({.type = kOnnxgradFloatProperty, .real = *real}, property);
+    const char* text = std::get<std::string>(value).c_str();
+    return Give({.type = kOnnxgradStringProperty, .text = text}, property);
+  });
+}
+
+OnnxgradStatus* OnnxgradAddProperty(OnnxgradState* state, const char* name,
+                                    const OnnxgradProperty* property) {
+  return With(state, {NEEDED(name), NEEDED(property)}, [&](State& self) {
+    if (!IsUtf8(name)) return BadOption("the property's name ", Quote(name), " is not UTF-8.");
+    if (property->type == kOnnxgradIntProperty) {
+      self.properties[name] = property->integer;
+    } else if (property->type == kOnnxgradFloatProperty) {
+      self.properties[name] = property->real;
+    } else if (property->type == kOnnxgradStringProperty && property->text != nullptr &&
+               IsUtf8(property->text)) {
+      self.properties[name] = std::string(property->text);
+    } else {
+      return BadOption("the property ", Quote(name), " must be an int, a float or UTF-8 text.");
+    }
+    return absl::OkStatus();
+  });
+}
+
+OnnxgradStatus* OnnxgradCreateSession(const OnnxgradRuntime* runtime,
+                                      const OrtSessionOptions* options, OnnxgradState* state,
+                                      const char* path, OnnxgradSession** session) {
+  return With(state, {NEEDED(runtime), NEEDED(path), NEEDED(session)}, [&](State&) {
+    return GiveSession(runtime, options, state, SetFiles::InFolder(path), session);
+  });
+}
+
+OnnxgradStatus* OnnxgradCreateSessionFromBuffers(const OnnxgradRuntime* runtime,
+                                                 const OrtSessionOptions* options,
+                                                 OnnxgradState* state, const OnnxgradFile* files,
+                                                 size_t file_count, OnnxgradSession** session) {
+  const Arguments needed = {NEEDED(runtime), NEEDED_ARRAY(files, file_count), NEEDED(session)};
+  return With(state, needed, [&](State&) {
+    SetFiles::Buffers buffers;
+    for (const auto& [name, data, size] : std::span(files, file_count)) {
+      if (name == nullptr || (data == nullptr && size > 0))
+        return BadOption("a file's name or data is NULL.");
+      if (!buffers.try_emplace(name, static_cast<const char*>(data), size).second)
+        return BadOption("two buffers have the name ", Quote(name), ".");
+    }
+    return GiveSession(runtime, options, state, SetFiles::InMemory(std::move(buffers)), session);
+  });
+}
+
+void OnnxgradReleaseSession(OnnxgradSession* session) { delete session; }
+
+OnnxgradStatus* OnnxgradGetWarning(const OnnxgradSession* session, size_t index,
+                                   const char** text) {
+  return With(session, {NEEDED(text)},
+              [&](const Session& self) { return GiveName(self.warnings(), index, text); });
+}
+
+OnnxgradStatus* OnnxgradGetInputName(const OnnxgradSession* session, int32_t model, size_t index,
+                                     const char** name) {
+  return GetPortName(session, model, &Signature::inputs, index, name);
+}
+
+OnnxgradStatus* OnnxgradGetOutputName(const OnnxgradSession* session, int32_t model, size_t index,
+                                      const char** name) {
+  return GetPortName(session, model, &Signature::outputs, index, name);
+}
+
+OnnxgradStatus* OnnxgradTrainStep(OnnxgradSession* session, size_t input_count,
+                                  const OrtValue* const* inputs, size_t output_count,
+                                  OrtValue** outputs) {
+  return Step(session, kOnnxgradTrainingModel, input_count, inputs, output_count, outputs);
+}
+
+OnnxgradStatus* OnnxgradEvalStep(OnnxgradSession* session, size_t input_count,
+                                 const OrtValue* const* inputs, size_t output_count,
+                                 OrtValue** outputs) {
+  return Step(session, kOnnxgradEvalModel, input_count, inputs, output_count, outputs);
+}
+
+OnnxgradStatus* OnnxgradPredict(OnnxgradSession* session, size_t input_count,
+                                const OrtValue* const* inputs, size_t output_count,
+                                OrtValue** outputs) {
+  return Step(session, kOnnxgradPredictionModel, input_count, inputs, output_count, outputs);
+}
+
+OnnxgradStatus* OnnxgradCancel(OnnxgradSession* session) {
+  return Call({NEEDED(session)}, [&] { return session->session->Cancel(); });
+}
+
+OnnxgradStatus* OnnxgradOptimizerStep(OnnxgradSession* session, double grad_scale) {
+  return With(session, {}, [&](Session& self) { return self.OptimizerStep(grad_scale); });
+}
+
+OnnxgradStatus* OnnxgradLazyResetGrad(OnnxgradSession* session) {
+  return With(session, {}, [](Session& self) {
+    self.LazyResetGrad();
+    return absl::OkStatus();
+  });
+}
+
+OnnxgradStatus* OnnxgradGetGradient(const OnnxgradSession* session, const char* name,
+                                    OnnxgradTensor* view) {
+  return With(session, {NEEDED(name), NEEDED(view)}, [&](const Session& self) {
+    ASSIGN_OR_RETURN(const Buffer* gradient, self.Gradient(name));
+    return GiveView(*gradient, gradient->dims.data(), view);
+  });
+}
+
+OnnxgradStatus* OnnxgradSetLearningRate(OnnxgradSession* session, float learning_rate) {
+  return With(session, {}, [&](Session& self) {
+    ASSIGN_OR_RETURN(Optimizer * optimizer, self.optimizer());
+    return optimizer->SetLearningRate(learning_rate);
+  });
+}
+
+OnnxgradStatus* OnnxgradGetLearningRate(const OnnxgradSession* session, float* learning_rate) {
+  return With(session, {NEEDED(learning_rate)}, [&](Session& self) {
+    ASSIGN_OR_RETURN(const Optimizer* optimizer, self.optimizer());
+    return Give(optimizer->learning_rate(), learning_rate);
+  });
+}
+
+OnnxgradStatus* OnnxgradRegisterLinearLRScheduler(OnnxgradSession* session,
+                                                  int64_t warmup_step_count,
+                                                  int64_t total_step_count, double initial_lr) {
+  return Register(session,
+                  {Schedule::Decay::kLinear, warmup_step_count, total_step_count, initial_lr});
+}
+
+OnnxgradStatus* OnnxgradRegisterCosineLRScheduler(OnnxgradSession* session,
+                                                  int64_t warmup_step_count,
+                                                  int64_t total_step_count, double initial_lr) {
+  return Register(session,
+                  {Schedule::Decay::kCosine, warmup_step_count, total_step_count, initial_lr});
+}
+
+OnnxgradStatus* OnnxgradSchedulerStep(OnnxgradSession* session) {
+  return With(session, {}, [](Session& self) { return self.SchedulerStep(); });
+}
+
+OnnxgradStatus* OnnxgradGetParametersSize(const OnnxgradSession* session, int32_t trainable_only,
+                                          int64_t* size) {
+  return With(session, {NEEDED(size)}, [&](const Session& self) {
+    return Give(self.ParametersSize(trainable_only != 0), size);
+  });
+}
+
+OnnxgradStatus* OnnxgradGetParametersType(const OnnxgradSession* session, int32_t trainable_only,
+                                          int32_t* type) {
+  return With(session, {NEEDED(type)}, [&](const Session& self) {
+    ASSIGN_OR_RETURN(const DType dtype, self.ParametersType(trainable_only != 0));
+    return Give(static_cast<int32_t>(dtype), type);
+  });
+}
+
+OnnxgradStatus* OnnxgradCopyParametersToBuffer(const OnnxgradSession* session,
+                                               const OnnxgradTensor* buffer,
+                                               int32_t trainable_only) {
+  return CopyParameters(session, buffer, trainable_only != 0, Copy);
+}
+
+OnnxgradStatus* OnnxgradCopyBufferToParameters(OnnxgradSession* session,
+                                               const OnnxgradTensor* buffer,
+                                               int32_t trainable_only) {
+  return CopyParameters(session, buffer, trainable_only != 0,
+                        [](const Buffer& parameter, const Buffer& part) { Copy(part, parameter); });
+}
+
+#pragma GCC visibility pop
+}  // extern "C"
+}  // namespace onnxgrad::train
