@@ -13,7 +13,7 @@ from decoder import Decoder
 from processes import Result, Task, Unmeasured, current_python, training_python
 
 OURS = ("ort", "standard")
-PEERS = ("onnxblock", "pytorch", "cp", *OURS)
+PEERS = ("onnxblock", "pytorch", "cp", *OURS, "native")
 NODE_COUNTS = (10_000, 100_000)
 RECOMPUTED_WORKLOADS = ("llama", "llama-lora")
 _FEWEST_TURNS = 7
@@ -49,10 +49,10 @@ class Bench:
     ) -> None:
         """Measures, unless a result that was taken with the same settings may be reused."""
         key = f"{row}/{case}/{peer}"
-        options = self.options if peer in OURS else {}
+        options = self.options if peer in (*OURS, "native") else {}
         settings = {"threads": self.threads, "options": options, **(settings or {})}
         path = self.cache / "results" / f"{row}.{case}.{peer}.json"
-        reusable = self.reuse == "all" or (self.reuse == "peers" and peer not in OURS)
+        reusable = self.reuse == "all" or (self.reuse == "peers" and peer not in (*OURS, "native"))
         if reusable and path.exists():
             result = json.loads(path.read_text())
             if result["settings"] == settings:
@@ -77,7 +77,7 @@ class Bench:
 
     def measure_steps(self) -> None:
         for workload in self.workloads:
-            for rivals in ("onnxblock", "ort"), ("pytorch", "standard"):
+            for rivals in ("onnxblock", "ort"), ("pytorch", "standard", "native"):
                 # Rivals are measured together, when the first result is needed.
                 tasks = cache(partial(self._alternate, workload, self.chosen(*rivals)))
                 for peer in self.chosen(*rivals):
@@ -151,6 +151,9 @@ class Bench:
         arguments: Result = {"workload": workload, "threads": self.threads}
         if peer == "pytorch":
             return Task(current_python(), "pytorch_step", self.threads, **arguments)
+        if peer == "native":
+            arguments["folder"] = self._artifacts(workload, "standard")
+            return Task(current_python(), "native_step", self.threads, **arguments)
         python = current_python() if peer == "standard" else training_python()
         package = "onnxgrad" if peer == "standard" else "onnxruntime.training"
         folder = self._artifacts(workload, peer)

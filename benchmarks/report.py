@@ -81,6 +81,7 @@ def disagreements(results: Results) -> list[str]:
         step = f"step/{workload}/"
         compare(step + "ort", step + "onnxblock", with_updates=True)
         compare(step + "standard", step + "pytorch", with_updates=True)
+        compare(step + "native", step + "standard", with_updates=True)
         # The targets use different AdamW formulas here.
         compare(step + "ort", step + "pytorch")
         pair = (f"recompute/{workload}/standard", f"keep/{workload}/standard")
@@ -154,7 +155,7 @@ def _generation(results: Results) -> str:
     return _table("Time to generate", [*header, "Peak, onnxblock", "Peak, `ort`"], rows)
 
 
-def _steps(results: Results, target: str, peer: str, peer_title: str) -> str:
+def _steps(results: Results, target: str, peer: str, peer_title: str, title: str = "") -> str:
     def cells(workload: str) -> list[str]:
         theirs, ours = f"step/{workload}/{peer}", f"step/{workload}/{target}"
         return [
@@ -171,7 +172,7 @@ def _steps(results: Results, target: str, peer: str, peer_title: str) -> str:
     header += [f"Peak, {peer_title}", "Peak, onnxgrad", "Ratio"]
     header += [f"Before a step, {peer_title}", "Before a step, onnxgrad"]
     rows = ([w.title, w.batch, *cells(w.name)] for w in WORKLOADS.values())
-    return _table(f"Training step, target `{target}`", header, rows, labels=2)
+    return _table(title or f"Training step, target `{target}`", header, rows, labels=2)
 
 
 def _against(results: Results, key: str, base: str) -> list[str]:
@@ -234,6 +235,7 @@ def markdown(results: Results, environment: dict[str, str]) -> str:
         _growth(results),
         _steps(results, "ort", "onnxblock", "onnxblock"),
         _steps(results, "standard", "pytorch", "PyTorch"),
+        _steps(results, "native", "standard", "Python", "Training step, native trainer"),
         _recomputation(results),
         _list("Not measured", errors),
         _list("Results that disagree", disagreements(results)),

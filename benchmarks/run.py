@@ -8,7 +8,8 @@ rows:
   generate   model file to artifact files through generate_artifacts, imports not counted
   step       forward, backward and AdamW on one batch, in turns with the rival; the peak is
              the resident memory above that after the imports. onnxblock's artifacts and target ort
-             run on onnxruntime-training, target standard on onnxgrad.api, PyTorch eagerly
+             run on onnxruntime-training, target standard on onnxgrad.api, PyTorch eagerly,
+             and the peer native is target standard on the library onnxgrad::train
   growth     generation from decoders of about 10,000 and 100,000 nodes
   recompute  forward and backward of the Llamas at 1,024 tokens, on target standard; activations
              are what the first run adds to the resident memory, less the gradients' size
@@ -167,7 +168,7 @@ def _write_report(bench: Bench, folder: Path) -> bool:
     everything = {"environment": environment, "results": results}
     (folder / "results.json").write_text(json.dumps(everything, indent=1) + "\n")
     print(tables)
-    ours_failed = any("error" in results[key] for key in results if key.endswith(OURS))
+    ours_failed = any("error" in results[key] for key in results if key.endswith((*OURS, "native")))
     return not ours_failed and not report.disagreements(results)
 
 

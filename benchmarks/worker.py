@@ -198,6 +198,16 @@ def step(package: str, workload: str, folder: str, threads: int) -> Result:
     return _train(lambda: _loss(module(*batch)), update, imports)
 
 
+def native_step(workload: str, folder: str, threads: int) -> Result:
+    from native import Library, Trainer
+
+    library, batch = Library(threads), _batch(WORKLOADS[workload])
+    imports = _settle_memory()
+    trainer = Trainer(library, Path(folder), Path(folder, "checkpoint.safetensors"))
+    trainer.call("SetLearningRate", ctypes.c_float(LEARNING_RATE))
+    return _train(lambda: _loss(trainer.run("TrainStep", *batch)), trainer.update, imports)
+
+
 def pytorch_step(workload: str, threads: int) -> Result:
     import models
     import torch
@@ -286,6 +296,7 @@ TASKS: list[Callable[..., Result]] = [
     data_files,
     generate,
     step,
+    native_step,
     pytorch_step,
     long_sequence,
     profile,

@@ -21,6 +21,12 @@ add_executable(train-artifacts cli/train/flags.cc cli/train/main.cc)
 target_link_libraries(train-artifacts PRIVATE train_command)
 set_target_properties(train-artifacts PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/cli")
 
+# The time goes into onnxruntime, and apps care for size. Only buffer.cc loops over elements.
+foreach(target onnxgrad_train train_command train-artifacts)
+  target_compile_options(${target} PRIVATE $<$<AND:$<CONFIG:Release>,$<NOT:$<BOOL:${ONNXGRAD_SANITIZE}>>>:-Os>)
+endforeach()
+set_source_files_properties(train/buffer.cc PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+
 # Only the C functions are visible, and what they do not reach is dropped.
 if(APPLE)
   target_link_options(onnxgrad-train PRIVATE "LINKER:-exported_symbol,_Onnxgrad*" LINKER:-dead_strip)
