@@ -22,10 +22,12 @@ target_link_libraries(train-artifacts PRIVATE train_command)
 set_target_properties(train-artifacts PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/cli")
 
 # The time goes into onnxruntime, and apps care for size. Only buffer.cc loops over elements.
-foreach(target onnxgrad_train train_command train-artifacts)
-  target_compile_options(${target} PRIVATE $<$<AND:$<CONFIG:Release>,$<NOT:$<BOOL:${ONNXGRAD_SANITIZE}>>>:-Os>)
-endforeach()
-set_source_files_properties(train/buffer.cc PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+if(NOT ONNXGRAD_SANITIZE)
+  foreach(target onnxgrad_checkpoint onnxgrad_train train_command train-artifacts)
+    target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-Os>)
+  endforeach()
+  set_source_files_properties(train/buffer.cc PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+endif()
 
 # Only the C functions are visible, and what they do not reach is dropped.
 if(APPLE)
@@ -38,4 +40,7 @@ endif()
 
 if(ONNXGRAD_BUILD_TESTS OR ONNXGRAD_BUILD_FUZZERS)
   add_subdirectory(tests/train)
+endif()
+if(ONNXGRAD_BUILD_TESTS)
+  add_subdirectory(examples/native)
 endif()

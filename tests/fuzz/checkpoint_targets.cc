@@ -48,13 +48,7 @@ absl::Status FuzzOrtCheckpoint(const std::string& input) {
 }
 
 absl::Status FuzzSafetensors(const std::string& input) {
-  // A mutated header seldom keeps its size, so bare JSON gets a size put before it.
-  std::string file = input;
-  if (const size_t last = input.rfind('}'); input.starts_with("{\"") && last != std::string::npos) {
-    const uint64_t size = last + 1;
-    file.insert(0, reinterpret_cast<const char*>(&size), sizeof(size));
-  }
-  const absl::StatusOr<Checkpoint> read = ReadSafetensors(Bytes(file));
+  const absl::StatusOr<Checkpoint> read = ReadSafetensors(Bytes(WithHeaderSize(input)));
   if (!read.ok()) return absl::OkStatus();
   ASSIGN_OR_RETURN(const Pieces pieces, WriteSafetensors(*read));
   ASSIGN_OR_RETURN(const std::string written, pieces.Read());

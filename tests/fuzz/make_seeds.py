@@ -108,7 +108,7 @@ def ort_checkpoint_seeds():
             "strings": [{"name": "s", "value": "text"}],
         },
     }
-    schema = HERE.parents[1] / "artifacts" / "ort_checkpoint.fbs"
+    schema = HERE.parents[1] / "checkpoint" / "ort_checkpoint.fbs"
     for parameters, rest in (
         ({"trainable": [inline], "frozen": [scalar]}, {}),
         ({"trainable": [inline], "frozen": []}, saved),
@@ -132,6 +132,21 @@ def safetensors_seeds():
             yield from (content, content[8:])
 
 
+def trainer_seeds():
+    release = HERE.parent / "released" / "275ab18"
+    manifest = json.loads((release / "standard" / "manifest.json").read_text())
+    del manifest["models"]["step"]
+    yield b"{\n" + json.dumps(manifest, separators=(",", ":")).encode()[1:]
+    yield (release / "ort" / "trained").read_bytes()
+    examples = {"x": np.ones((4, 3), np.float32), "target": np.ones(4, np.int64)}
+    for content in (
+        (release / "standard" / "trained").read_bytes(),
+        (release / "standard" / "checkpoint.safetensors").read_bytes(),
+        safetensors.numpy.save(examples),
+    ):
+        yield from (content, content[8:])
+
+
 def main(folder):
     models = [seed for seed in pipeline_seeds() if len(seed) <= LARGEST]
     for target, seeds in {
@@ -139,6 +154,7 @@ def main(folder):
         "model_loader": loader_seeds(models),
         "ort_checkpoint": ort_checkpoint_seeds(),
         "safetensors": safetensors_seeds(),
+        "trainer": trainer_seeds(),
     }.items():
         (folder / target).mkdir(parents=True, exist_ok=True)
         for index, seed in enumerate(seeds):

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Builds and runs the fuzz targets, one after the other, and stops at the first finding.
 #
-#   tests/fuzz/run.sh BUILD_DIR SECONDS [model_loader|ort_checkpoint|safetensors|pipeline]...
+#   tests/fuzz/run.sh BUILD_DIR SECONDS [model_loader|ort_checkpoint|safetensors|pipeline|trainer]...
 #
 # BUILD_DIR is configured if it is new, with $CXX (default: clang++). The corpus grows in
 # BUILD_DIR/corpus, and the input of a finding is left in BUILD_DIR/findings. Once it is fixed, copy
@@ -16,7 +16,7 @@ root=$(cd "$(dirname "$0")/../.." && pwd)
 build=$1
 seconds=$2
 shift 2
-[[ $# -gt 0 ]] || set -- model_loader ort_checkpoint safetensors pipeline
+[[ $# -gt 0 ]] || set -- model_loader ort_checkpoint safetensors pipeline trainer
 PATH=$root/.venv/bin:$PATH
 
 if [[ ! -f $build/CMakeCache.txt ]]; then
@@ -26,7 +26,7 @@ if [[ ! -f $build/CMakeCache.txt ]]; then
 fi
 [[ -d $build/seeds ]] || python3 "$root/tests/fuzz/make_seeds.py" "$build/seeds"
 
-export UBSAN_OPTIONS=${UBSAN_OPTIONS:-print_stacktrace=1}
+export ORT_DISABLE_TELEMETRY=1 UBSAN_OPTIONS=${UBSAN_OPTIONS:-print_stacktrace=1}
 for target in "$@"; do
   cmake --build "$build" --target "fuzz_$target"
   mkdir -p "$build/corpus/$target" "$build/findings"

@@ -17,6 +17,10 @@ cd "$scratch"
 unset PYTHONPATH LD_LIBRARY_PATH
 readonly EXAMPLE=examples/custom_gradients
 python $EXAMPLE/make_model.py model.onnx
+python -c 'import numpy as np, safetensors.numpy
+safetensors.numpy.save_file({"x": np.eye(3, dtype="f"), "target": np.eye(3, 2, dtype="f")}, "data.safetensors")'
+runtime=$(python -c 'import onnxruntime; print(*onnxruntime.__path__)')
+runtime=$(echo "$runtime"/capi/libonnxruntime.so.*)
 
 # use_cli FOLDER_OF_PROGRAMS
 use_cli() {
@@ -24,16 +28,23 @@ use_cli() {
     --custom-grads $EXAMPLE/rules.onnxtxt >/dev/null
 }
 
+# use_trainer COMMAND...
+use_trainer() {
+  "$@" "$root/tests/released/275ab18/standard" --data data.safetensors --batch-size 2 --steps 2 \
+    -o trained.safetensors >/dev/null
+}
+
 # use_venv VENV
 use_venv() {
   use_cli "$1/bin"
   "$1/bin/python" use_package.py onnxgrad
   "$1/bin/onnxgrad" shapes "$1/artifacts/eval_model.onnx" >/dev/null
+  use_trainer env -i "$1/bin/train-artifacts" --runtime "$runtime"
   # ldd fails on a launcher script.
   local libraries
-  libraries=$(ldd "$1/bin/generate-artifacts")
+  libraries=$(ldd "$1/bin/generate-artifacts" "$1/bin/train-artifacts" | grep "=>")
   if grep -E 'lib(absl|protobuf|onnx)' <<<"$libraries" | grep -v "=> $scratch/"; then
-    echo "generate-artifacts takes these libraries from outside the wheel" >&2
+    echo "the commands take these libraries from outside the wheel" >&2
     return 1
   fi
 }
@@ -42,6 +53,10 @@ check_wheel() {
   python -m venv wheel-venv
   wheel-venv/bin/pip install -q "$wheel"
   use_venv wheel-venv
+  if use_trainer env -i PATH=/nowhere wheel-venv/bin/train-artifacts 2>error; then return 1; fi
+  grep -q "onnxruntime is not installed" error
+  wheel-venv/bin/pip install -q --no-deps -c "$root/requirements/constraints.txt" onnxruntime
+  use_trainer env -i PATH=/nowhere wheel-venv/bin/train-artifacts
 
   # Each of these packages brings a protobuf of its own, and some an ONNX or an abseil.
   python -m pip install -q --no-deps --target beside "$wheel"
@@ -82,6 +97,12 @@ check_cmake() {
   cmake --build outside --target custom_gradients
   outside/custom_gradients model.onnx outside/artifacts >/dev/null
   test -s outside/artifacts/training_model.onnx
+
+  use_trainer prefix/bin/train-artifacts
+  cmake -S examples/native -B outside-c -G Ninja "-DCMAKE_PREFIX_PATH=$scratch/prefix" >/dev/null
+  cmake --build outside-c
+  prefix/bin/generate-artifacts examples/native/xor.onnxtxt -o xor --target standard --loss mse >/dev/null
+  outside-c/train_in_c "$runtime" xor xor/checkpoint.safetensors trained.safetensors >/dev/null
 }
 
 for way; do
