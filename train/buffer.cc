@@ -73,7 +73,8 @@ void Copy(const Buffer& from, const Buffer& to) {
 void Add(const Buffer& addend, const Buffer& total) {
   VisitFloatType(total.dtype, [&]<typename T>(T) {
     const T* const addends = reinterpret_cast<const T*>(addend.data);
-    ChangeAll<T>(total, [addends]<typename Wide>(Wide x, size_t i) { return x + Wide(addends[i]); });
+    ChangeAll<T>(total,
+                 [addends]<typename Wide>(Wide x, size_t i) { return x + Wide(addends[i]); });
   });
 }
 

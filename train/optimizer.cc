@@ -39,8 +39,9 @@ absl::StatusOr<Buffers> StateFor(const std::string& parameter, Buffers held,
   }
   held.erase(kRemainder);
   if (fits && held.empty()) return state;
-  return Refusal("the checkpoint's state for ", Quote(parameter), " is that of another optimizer. ",
-                 "To change optimizers, save the checkpoint without optimizer state, and load that.");
+  return Refusal(
+      "the checkpoint's state for ", Quote(parameter), " is that of another optimizer. ",
+      "To change optimizers, save the checkpoint without optimizer state, and load that.");
 }
 
 absl::Status Stray(const std::string& name) {

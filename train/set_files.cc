@@ -55,8 +55,9 @@ absl::StatusOr<SetFiles> SetFiles::InMemory(Buffers buffers) {
 absl::StatusOr<const Manifest::ModelInfo*> SetFiles::Find(const std::string& kind) const {
   if (const auto found = manifest_.models.find(kind); found != manifest_.models.end())
     return &found->second;
-  return Refusal("the set has no ", kind, " model. Generate the artifacts again",
-                 kind == "optimizer" ? ", with an --optimizer." : " with this version of onnxgrad.");
+  return Refusal(
+      "the set has no ", kind, " model. Generate the artifacts again",
+      kind == "optimizer" ? ", with an --optimizer." : " with this version of onnxgrad.");
 }
 
 bool SetFiles::Has(const std::string& kind) const {

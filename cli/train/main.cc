@@ -180,7 +180,8 @@ class Run {
 
  private:
   absl::Status ReadExamples() {
-    ASSIGN_OR_RETURN(const auto names, List(OnnxgradGetInputName, session_, kOnnxgradTrainingModel));
+    ASSIGN_OR_RETURN(const auto names,
+                     List(OnnxgradGetInputName, session_, kOnnxgradTrainingModel));
     ASSIGN_OR_RETURN(const Bytes file, Bytes::OfFile(request_.data));
     const int64_t group = manifest_.loss["type"] == Setting("contrastive") ? 2 : 1;
     auto read = Examples::Read(file, names, {request_.batch_size, request_.shuffle, group});
@@ -242,7 +243,8 @@ class Run {
   }
 
   absl::Status Save() {
-    for (const auto& [name, number] : {std::pair(+kSeenProperty, seen_), {kStepProperty, updates_}}) {
+    for (const auto& [name, number] :
+         {std::pair(+kSeenProperty, seen_), {kStepProperty, updates_}}) {
       const OnnxgradProperty property = {.type = kOnnxgradIntProperty, .integer = number};
       RETURN_IF_ERROR(Check(OnnxgradAddProperty(state_, name, &property)));
     }

@@ -50,7 +50,8 @@ void OnnxgradReleaseStatus(OnnxgradStatus* status);
 
 // The runtime, 1.20 or later ---------------------------------------------------------------------
 
-// Uses the app's own: `api` is what OrtGetApiBase()->GetApi() gave. `env` must outlive the sessions.
+// Uses the app's own: `api` is what OrtGetApiBase()->GetApi() gave. `env` must outlive the
+// sessions.
 OnnxgradStatus* OnnxgradUseRuntime(const struct OrtApi* api, const struct OrtEnv* env,
                                    OnnxgradRuntime** runtime);
 

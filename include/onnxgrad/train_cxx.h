@@ -213,7 +213,8 @@ class TrainingSession {
     const int64_t size = ParametersSize(only_trainable);
     const auto type = detail::Get<int32_t>(OnnxgradGetParametersType, get(), only_trainable);
     Ort::Value buffer = detail::NewValue(type, &size, 1);
-    detail::Check(OnnxgradCopyParametersToBuffer(get(), detail::View(buffer).get(), only_trainable));
+    detail::Check(
+        OnnxgradCopyParametersToBuffer(get(), detail::View(buffer).get(), only_trainable));
     return buffer;
   }
   // The buffer's size tells whether it holds all parameters, or only the trainable ones.

@@ -35,7 +35,10 @@ def wide():
 
 
 def examples(dtype=np.float32, x=(3,), target=(2,)):
-    return {"x": normal(ROWS, *x, dtype=dtype), "target": normal(ROWS, *target, seed=1, dtype=dtype)}
+    return {
+        "x": normal(ROWS, *x, dtype=dtype),
+        "target": normal(ROWS, *target, seed=1, dtype=dtype),
+    }
 
 
 def batch(data, step):
@@ -294,7 +297,9 @@ def test_a_failed_save_keeps_the_earlier_checkpoint(plain, tmp_path):
 
     output = tmp_path / "trained"
     output.write_text("earlier")
-    assert "cannot write" in natively(plain, examples(), output, 1, status=1, preexec_fn=limit_files)
+    assert "cannot write" in natively(
+        plain, examples(), output, 1, status=1, preexec_fn=limit_files
+    )
     assert output.read_text() == "earlier"
 
 

@@ -49,7 +49,8 @@ void Train(Calls& call, OnnxgradSession* session) {
     const OnnxgradTensor tensor = {1, 2, dims.data(), numbers.data()};
     call(OnnxgradCreateValue(SharedRuntime(), &tensor, &inputs[i]));
   }
-  for (const auto step : {OnnxgradTrainStep, OnnxgradTrainStep, OnnxgradEvalStep, OnnxgradPredict}) {
+  for (const auto step :
+       {OnnxgradTrainStep, OnnxgradTrainStep, OnnxgradEvalStep, OnnxgradPredict}) {
     OrtValue* loss = nullptr;
     call(step(session, 2, inputs.data(), 1, &loss));
     OnnxgradReleaseValue(SharedRuntime(), loss);
@@ -72,8 +73,8 @@ absl::Status CutBatches(const std::string& file) {
 absl::Status FuzzTrainer(const std::string& input) {
   if (SharedRuntime() == nullptr) return absl::InternalError("onnxruntime does not load");
   std::map<std::string, std::string> contents;
-  for (const auto& file :
-       std::filesystem::directory_iterator(ONNXGRAD_SOURCE_DIR "/tests/released/275ab18/standard")) {
+  for (const auto& file : std::filesystem::directory_iterator(ONNXGRAD_SOURCE_DIR
+                                                              "/tests/released/275ab18/standard")) {
     ASSIGN_OR_RETURN(contents[file.path().filename()], Bytes::OfFile(file)->Read());
   }
   std::string& checkpoint = contents["trained"];

@@ -323,8 +323,8 @@ TEST_F(Trainer, SurvivesDamageAnywhere) {
 }
 
 TEST(Examples, AShuffleKeepsPairsAndTakesEachOnceInAPass) {
-  const std::string file = WithHeaderSize(
-      R"({"x":{"dtype":"U8","shape":[12],"data_offsets":[0,12]}}aAbBcCdDeEfF)");
+  const std::string file =
+      WithHeaderSize(R"({"x":{"dtype":"U8","shape":[12],"data_offsets":[0,12]}}aAbBcCdDeEfF)");
   const auto batch = [&](std::optional<uint64_t> seed, int64_t seen) {
     return cli::Examples::Read(Bytes(file), {"x"}, {12, seed, 2})->BatchAfter(seen)->at(0).bytes;
   };
