@@ -201,6 +201,16 @@ def _step(package: str, batch: tuple[Any, ...], folder: str, threads: int) -> Re
     return _train(lambda: _loss(module(*batch)), update, imports)
 
 
+def native_step(workload: str, folder: str, threads: int) -> Result:
+    from native import Library, Trainer
+
+    library, batch = Library(threads), _batch(WORKLOADS[workload])
+    imports = _settle_memory()
+    trainer = Trainer(library, Path(folder), Path(folder, "checkpoint.safetensors"))
+    trainer.call("SetLearningRate", ctypes.c_float(LEARNING_RATE))
+    return _train(lambda: _loss(trainer.run("TrainStep", *batch)), trainer.update, imports)
+
+
 def pytorch_step(workload: str, threads: int) -> Result:
     import models
     import torch
@@ -335,6 +345,7 @@ TASKS: list[Callable[..., Result]] = [
     data_files,
     generate,
     step,
+    native_step,
     pytorch_step,
     decoder_step,
     peft_step,
