@@ -1,0 +1,150 @@
+// Reads the files of a set, and opens its models on onnxruntime-web.
+
+import { env, InferenceSession } from 'onnxruntime-web';
+import { type ListedFile, type Manifest, type Model, parseManifest } from './manifest.js';
+import { originOf } from './origin.js';
+import { Queue } from './queue.js';
+
+export type Bytes = Uint8Array | ArrayBuffer;
+export type ReadFile = (name: string) => Bytes | Promise<Bytes>;
+export type Source = { url: string | URL; read?: never } | { read: ReadFile; url?: never };
+
+/** The state lives in JavaScript's memory, so outputs cannot stay on a GPU. */
+export type SessionOptions = Omit<InferenceSession.SessionOptions, 'preferredOutputLocation'>;
+
+/** The same as in include/onnxgrad/runtime.h, which gives the reasons. */
+export const SESSION_SWITCHES = {
+  force_spinning_stop: '1',
+  disable_quant_qdq: '1',
+  disable_qdq_constant_folding: '1',
+};
+
+/** The runtime has one table of external data, and one run at a time, for all of its sessions. */
+export const runtimeQueue = new Queue();
+
+export function asBytes(bytes: Bytes, what: string): Uint8Array {
+  if (ArrayBuffer.isView(bytes)) {
+    return new Uint8Array(bytes.buffer, bytes.byteOffset, bytes.byteLength);
+  }
+  if (bytes instanceof ArrayBuffer) return new Uint8Array(bytes);
+  throw new TypeError(
+    `${what} is ${typeof bytes}, not bytes. Give a Uint8Array or an ArrayBuffer.`,
+  );
+}
+
+export function failure(what: string, cause: unknown, remedy: string): Error {
+  return new Error(`${what}: ${cause instanceof Error ? cause.message : cause}\n${remedy}`, {
+    cause,
+  });
+}
+
+function readerOf({ url, read }: Source): ReadFile {
+  if (read && url === undefined) return read;
+  if (read || url === undefined) {
+    throw new TypeError("give either `url`, the artifacts' folder, or the function `read`.");
+  }
+  return async (name) => {
+    const address = new URL(url, globalThis.location?.href);
+    const path = name.split('/').map(encodeURIComponent).join('/');
+    address.pathname = `${address.pathname.replace(/\/$/, '')}/${path}`;
+    const response = await fetch(address);
+    if (!response.ok) throw new Error(`${address} answers ${response.status}`);
+    return response.arrayBuffer();
+  };
+}
+
+async function readFile(read: ReadFile, name: string): Promise<Uint8Array> {
+  try {
+    return asBytes(await read(name), 'what `read` gave');
+  } catch (cause) {
+    throw failure(
+      `cannot read ${name}`,
+      cause,
+      'Give the folder that generate-artifacts wrote, with all of its files.',
+    );
+  }
+}
+
+export class Artifacts {
+  /** That of the training model, which is opened first. */
+  origin = '';
+
+  private constructor(
+    readonly manifest: Manifest,
+    private readonly read: ReadFile,
+    private readonly options: SessionOptions,
+  ) {}
+
+  static async find(source: Source, options: SessionOptions): Promise<Artifacts> {
+    if (env.wasm.proxy) {
+      throw new Error(
+        'env.wasm.proxy takes the weights away in each run. Turn it off, and create the ' +
+          'TrainingSession in a worker of your own.',
+      );
+    }
+    const read = readerOf(source);
+    return new Artifacts(parseManifest(await readFile(read, 'manifest.json')), read, options);
+  }
+
+  readCheckpoint(): Promise<Uint8Array> {
+    return readFile(this.read, this.manifest.checkpoint);
+  }
+
+  /** Nothing keeps these bytes: a model that is opened later reads them again. */
+  readExternalData(): Promise<{ path: string; data: Uint8Array }[]> {
+    const { files, referenced_files = [] } = this.manifest;
+    const own = files.filter(({ name }) => name.endsWith('frozen_weights.data'));
+    return Promise.all(
+      [...own, ...referenced_files].map(async (file) => ({
+        path: file.name,
+        data: await this.readListed(file),
+      })),
+    );
+  }
+
+  async open(model: Model, data = this.readExternalData()): Promise<InferenceSession> {
+    const listed = this.manifest.files.find(({ name }) => name === model.file);
+    const [bytes, externalData] = await Promise.all([
+      listed ? this.readListed(listed) : readFile(this.read, model.file),
+      data,
+    ]);
+    const { extra = {} } = this.options;
+    const options: InferenceSession.SessionOptions = {
+      ...this.options,
+      externalData,
+      preferredOutputLocation: 'cpu',
+      extra: {
+        ...extra,
+        session: { ...SESSION_SWITCHES, ...(extra.session as object) },
+        // The models of version 0.1 do not protect their Dropout nodes themselves.
+        optimization: {
+          disable_specified_optimizers: 'EliminateDropout',
+          ...(extra.optimization as object),
+        },
+      },
+    };
+    try {
+      const origin = originOf(bytes);
+      if (model === this.manifest.models.training) this.origin = origin;
+      if (origin && origin !== this.origin) throw new Error('it has other frozen weights');
+      return await runtimeQueue.run(() => InferenceSession.create(bytes, options));
+    } catch (cause) {
+      throw failure(
+        `cannot load ${model.file}`,
+        cause,
+        "Serve the files of one set, and onnxruntime-web's .wasm file. If a kernel is missing, " +
+          'export the model as float32.',
+      );
+    }
+  }
+
+  // A cache may hold a file of an earlier set, and many servers answer for a missing one with a page.
+  private async readListed({ name, size }: ListedFile): Promise<Uint8Array> {
+    const bytes = await readFile(this.read, name);
+    if (bytes.length === size) return bytes;
+    throw new Error(
+      `${name} has ${bytes.length} bytes, but the manifest lists ${size}: it is missing, cut off ` +
+        'or of another set. Copy all files of the set again, and clear any cache.',
+    );
+  }
+}

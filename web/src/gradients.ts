@@ -1,0 +1,43 @@
+// Sums of gradients over several train steps.
+
+import { Float16Array } from '@petamoriken/float16';
+import { Tensor } from 'onnxruntime-web';
+import type { Port } from './manifest.js';
+import { bytesOf, zerosFor } from './tensors.js';
+
+// A sum in float16 would lose small addends, so it is kept in float32.
+function widened(tensor: Tensor): Tensor {
+  if (tensor.type !== 'float16') return tensor;
+  const { buffer, byteOffset } = bytesOf(tensor);
+  const halves = new Float16Array(buffer as ArrayBuffer, byteOffset, tensor.size);
+  return new Tensor('float32', Float32Array.from(halves), tensor.dims);
+}
+
+export class Gradients {
+  readonly #sums = new Map<string | undefined, Tensor>();
+
+  /** Takes the tensor over. */
+  set(port: Port, gradient: Tensor): void {
+    this.#sums.set(port.of, gradient);
+  }
+
+  add(port: Port, gradient: Tensor): void {
+    const sum = widened(this.#sums.get(port.of) ?? zerosFor(port));
+    const total = sum.data as Float32Array;
+    const addend = widened(gradient).data as Float32Array;
+    for (let i = 0; i < total.length; i++) total[i] = (total[i] as number) + (addend[i] as number);
+    this.#sums.set(port.of, sum);
+  }
+
+  /** The sum, in the type that this input of the optimizer model has. */
+  get(port: Port): Tensor {
+    const sum = this.#sums.get(port.of) ?? zerosFor(port);
+    if (sum.type === port.dtype) return sum;
+    const halves = new Float16Array(sum.data as Float32Array);
+    return new Tensor('float16', new Uint16Array(halves.buffer), sum.dims);
+  }
+
+  clear(): void {
+    this.#sums.clear();
+  }
+}

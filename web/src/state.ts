@@ -1,0 +1,103 @@
+// All that training changes, taken from a checkpoint that fits the models and saved as one.
+
+import type { Tensor } from 'onnxruntime-web';
+import { type Extras, readCheckpoint, writeCheckpoint } from './checkpoint.js';
+import { type Manifest, type Port, withRole } from './manifest.js';
+import { originMisfit } from './origin.js';
+import { describe, fits, zerosFor } from './tensors.js';
+
+function misfit(cause: string, remedy = 'Load one that was trained with these artifacts.'): Error {
+  return new Error(`the checkpoint does not fit the model: ${cause}. ${remedy}`);
+}
+
+export class State {
+  /** Parameters, statistics and the optimizer's state, by their names in a checkpoint. */
+  readonly tensors: Map<string, Tensor>;
+  /** The number of optimizer steps taken. */
+  step: number;
+  learningRate: number;
+  readonly #extras: Extras;
+  #stateNames: Record<string, string[]>;
+
+  constructor(bytes: Uint8Array, models: Manifest['models'], origin: string) {
+    const { tensors, extras } = readCheckpoint(bytes);
+    this.tensors = tensors;
+    this.step = extras.optimizer?.step ?? 0;
+    this.learningRate = Math.fround(Number(extras.optimizer?.learning_rate.float ?? 0.001));
+    this.#stateNames = extras.optimizer?.state ?? {};
+    const { inputs } = models.training;
+    this.#checkWeights(withRole(inputs, 'parameter', 'statistic'));
+    const cause = originMisfit(extras.origin ?? '', origin);
+    if (cause) throw misfit(cause);
+    if (models.optimizer) this.#settleOptimizer(models.optimizer.inputs);
+    this.#extras = {
+      frozen: withRole(inputs, 'statistic').map((port) => port.name),
+      properties: extras.properties,
+      origin: origin || extras.origin,
+    };
+  }
+
+  /** The name in a checkpoint of the tensor that a port reads, or whose next value it gives. */
+  static nameOf({ name, of, state }: Port): string {
+    return state ? `${of}_${state}` : (of ?? name);
+  }
+
+  get(port: Port): Tensor {
+    const tensor = this.tensors.get(State.nameOf(port));
+    if (!tensor) throw misfit(`it lacks '${port.name}'`);
+    return tensor;
+  }
+
+  save(learningRate: number, withOptimizer: boolean): Uint8Array<ArrayBuffer> {
+    const tensors = new Map(this.tensors);
+    if (!withOptimizer) {
+      for (const name of Object.values(this.#stateNames).flat()) tensors.delete(name);
+      return writeCheckpoint({ tensors, extras: this.#extras });
+    }
+    const optimizer = {
+      step: this.step,
+      learning_rate: { float: learningRate.toPrecision(9) },
+      state: this.#stateNames,
+    };
+    return writeCheckpoint({ tensors, extras: { ...this.#extras, optimizer } });
+  }
+
+  #checkWeights(ports: Port[]): void {
+    for (const port of ports) {
+      const tensor = this.get(port);
+      if (!fits(tensor, port)) {
+        throw misfit(`it has '${port.name}' as ${describe(tensor)}, not ${describe(port)}`);
+      }
+    }
+    const known = new Set([...ports.map(State.nameOf), ...Object.values(this.#stateNames).flat()]);
+    const stray = [...this.tensors.keys()].find((name) => !known.has(name));
+    if (stray !== undefined) throw misfit(`the training model has no parameter '${stray}'`);
+  }
+
+  #settleOptimizer(inputs: Port[]): void {
+    const held = new Set(Object.values(this.#stateNames).flat());
+    const isFresh = held.size === 0 && this.step === 0;
+    const ofAnother = (name: string): Error =>
+      misfit(
+        `'${name}' shows that its state is that of another optimizer`,
+        'To change optimizers, save it with { optimizerState: false }, and load that.',
+      );
+    const names = new Map<string, string[]>();
+    for (const port of withRole(inputs, 'optimizer_state')) {
+      const name = State.nameOf(port);
+      if (held.delete(name)) {
+        if (!fits(this.get(port), port)) throw ofAnother(name);
+      } else if (this.tensors.has(name)) {
+        throw new Error(`'${name}' names both a parameter and another's state. Rename it.`);
+      } else if (isFresh || port.state === 'remainder') {
+        // A 16-bit weight's remainder may start at zero at any step.
+        this.tensors.set(name, zerosFor(port));
+      } else {
+        throw ofAnother(name);
+      }
+      names.set(port.of as string, [...(names.get(port.of as string) ?? []), name]);
+    }
+    for (const name of held) throw ofAnother(name);
+    this.#stateNames = Object.fromEntries(names);
+  }
+}
