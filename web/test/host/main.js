@@ -1,0 +1,24 @@
+// Serves a folder, and passes each line of stdin to the host that it names: page, worker or node.
+
+import { createInterface } from 'node:readline';
+import { bundle, launch, serve } from '../../tools/browser.js';
+import { answer } from './calls.js';
+
+const [folder, ...flags] = process.argv.slice(2);
+await bundle(import.meta.dirname, folder);
+const server = await serve(folder);
+const browser = await launch(...flags);
+const page = await browser.newPage();
+await page.goto(server.url);
+console.log(server.url);
+
+for await (const line of createInterface({ input: process.stdin })) {
+  const { host } = JSON.parse(line);
+  console.log(
+    host === 'node'
+      ? await answer(line)
+      : await page.evaluate(([host, line]) => hosts[host](line), [host, line]),
+  );
+}
+await browser.close();
+await server.close();
