@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from bench import NODE_COUNTS, OURS, RECOMPUTED_WORKLOADS
+from browser import NETWORKS
 from processes import Result
 from workloads import WORKLOADS
 
@@ -86,6 +87,8 @@ def disagreements(results: Results) -> list[str]:
         pair = (f"recompute/{workload}/standard", f"keep/{workload}/standard")
         compare(*pair)
         compare(*pair, "gradient_norms")
+    for network in NETWORKS:
+        compare(f"browser/{network}/standard", f"browser/{network}/tfjs", with_updates=True)
     return found
 
 
@@ -206,6 +209,17 @@ def _growth(results: Results) -> str:
     return _table("Growth", ["Target", "Nodes", "Time", "Ratio", "Peak"], rows, labels=2)
 
 
+def _browser(results: Results) -> str:
+    def cells(network: str) -> list[str]:
+        theirs, ours = f"browser/{network}/tfjs", f"browser/{network}/standard"
+        backends = (results.get(key, {}).get("backend", _ABSENT) for key in (theirs, ours))
+        times = (_time(_figure(results, key)) for key in (theirs, ours))
+        return [*times, _number(_ratio(results, ours, theirs)), *backends]
+
+    header = ["Network", "TensorFlow.js", "onnxgrad-web", "Ratio", "Its fastest", "Our fastest"]
+    return _table("A step in Chromium", header, ([name, *cells(name)] for name in NETWORKS))
+
+
 def _recomputation(results: Results) -> str:
     def row(workload: str) -> Row:
         kept, recomputed = f"keep/{workload}/standard", f"recompute/{workload}/standard"
@@ -235,6 +249,7 @@ def markdown(results: Results, environment: dict[str, str]) -> str:
         _steps(results, "ort", "onnxblock", "onnxblock"),
         _steps(results, "standard", "pytorch", "PyTorch"),
         _recomputation(results),
+        _browser(results),
         _list("Not measured", errors),
         _list("Results that disagree", disagreements(results)),
         _list("Hardware and versions", [f"{name}: {text}" for name, text in environment.items()]),

@@ -9,9 +9,12 @@ rows:
   step       forward, backward and AdamW on one batch, in turns with the rival; the peak is
              the resident memory above that after the imports. onnxblock's artifacts and target ort
              run on onnxruntime-training, target standard on onnxgrad.api, PyTorch eagerly
-  growth     generation from decoders of about 10,000 and 100,000 nodes
+  growth     generation from browser import measure_browser
+from decoders of about 10,000 and 100,000 nodes
   recompute  forward and backward of the Llamas at 1,024 tokens, on target standard; activations
              are what the first run adds to the resident memory, less the gradients' size
+  browser    a step of onnxgrad-web and of TensorFlow.js in headless Chromium, in turns, each on
+             its fastest backend and count of threads
   7b         the CLI on a Llama-2-7B-shaped model, against cp, with a cold page cache;
              needs 56 GB beside --cache, and deletes them afterwards
 
@@ -44,7 +47,7 @@ from large_model import measure_large_model
 from processes import Unmeasured, training_python
 from workloads import WORKLOADS
 
-ROWS = ("generate", "step", "growth", "recompute", "7b")
+ROWS = ("generate", "step", "growth", "recompute", "browser", "7b")
 
 
 def _positive(text: str) -> int:
@@ -193,6 +196,7 @@ def main() -> int:
         "step": bench.measure_steps,
         "growth": bench.measure_growth,
         "recompute": bench.measure_recomputation,
+        "browser": lambda: measure_browser(bench),
         "7b": lambda: measure_large_model(bench, large_model, arguments.large_layers),
     }
     for row in arguments.rows or ROWS:

@@ -94,7 +94,7 @@ def test_float16(web, tmp_path, host, options):
 def test_conv_net_with_batch_norm_and_dropout(web, tmp_path):
     """The runtimes draw other random numbers, so Python's twin is given the browser's masks."""
     options = ["--loss", "cross-entropy"]
-    artifacts = generate(conv_net(), tmp_path, *options, "--additional-outputs", "mask")
+    artifacts = generate(conv_net(), tmp_path, *options, "--additional-output", "mask")
     twin = Reference(generate(conv_net(takes_mask=True), tmp_path / "twin", *options))
     session = web.create(artifacts.folder)
     session.setLearningRate(RATE)
