@@ -16,7 +16,10 @@ def classifier(folder, *options, seed=0, target="standard"):
 @pytest.mark.parametrize(
     "feeds, message",
     [
-        ({"x": X}, r"'labels' is missing. Pass Tensors as { x: float32\[batch, 20\], labels: int64"),
+        (
+            {"x": X},
+            r"'labels' is missing. Pass Tensors as { x: float32\[batch, 20\], labels: int64",
+        ),
         ({"x": X, "label": LABELS}, "no input 'label'. Pass"),
         ({"x": X.tolist(), "labels": LABELS}, "'x' is no Tensor. Pass"),
         ({"x": X[:, :7], "labels": LABELS}, r"'x' is float32\[4, 7\]. Pass"),

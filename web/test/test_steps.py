@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from decoder_exports import VOCABULARY, with_genai
+from real_models import ARCHITECTURES, Export
 from released_sets import RELEASES, TARGET, X
 from small_networks import conv_net, images, mlp, rows
 from support import assert_close, generate, operators_in
@@ -136,9 +137,11 @@ def test_lora_llama_with_external_data(web, tmp_path, precision):
 def test_data_that_stays_in_the_models_own_file(web, tmp_path):
     model = tmp_path / "artifacts" / "model.onnx"
     model.parent.mkdir()
-    onnx.save(mlp(), model, save_as_external_data=True, location="my #1.data", size_threshold=0)
+    onnx.save(
+        mlp(), model, save_as_external_data=True, location="my weights.data", size_threshold=0
+    )
     artifacts = generate(model, tmp_path, "--loss", "cross-entropy", "--requires-grad", "W2")
-    assert [file["name"] for file in artifacts.manifest["referenced_files"]] == ["my #1.data"]
+    assert [file["name"] for file in artifacts.manifest["referenced_files"]] == ["my weights.data"]
     step_both(*start(web, artifacts), rows(0))
 
 
@@ -194,3 +197,12 @@ def test_released_sets_resume(web, tmp_path, name):
         assert_close(session.runTrainStep({"x": X, "target": TARGET})["loss"], expected)
         session.runOptimizerStep()
         session.lazyResetGrad()
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_real_architectures(web, tmp_path, architecture):
+    export = Export(architecture, False, tmp_path / "model.onnx")
+    artifacts = generate(export.path, tmp_path, "--loss", export.module.loss, "--optimizer", "sgd")
+    session, reference = start(web, artifacts, rate=0.1)
+    for feeds, *_ in export.batches:
+        step_both(session, reference, feeds)
