@@ -15,6 +15,8 @@ rows:
              are what the first run adds to the resident memory, less the gradients' size
   lora       a LoRA step on the downloaded SmolLM2-135M, as float32 and 4-bit, in turns with PEFT
              and with inference
+  browser    a step of onnxgrad-web and of TensorFlow.js in headless Chromium, in turns, each on
+             its fastest backend and count of threads
   7b         the CLI on a Llama-2-7B-shaped model, against cp, with a cold page cache;
              needs 56 GB beside --cache, and deletes them afterwards
 
@@ -44,11 +46,12 @@ import report
 from adapters import measure_adapters
 from bench import OURS, PEERS, Bench
 from decoder import Decoder
+from browser import measure_browser
 from large_model import measure_large_model
 from processes import Unmeasured, training_python
 from workloads import WORKLOADS
 
-ROWS = ("generate", "step", "growth", "recompute", "lora", "7b")
+ROWS = ("generate", "step", "growth", "recompute", "lora", "browser", "7b")
 
 
 def _positive(text: str) -> int:
@@ -201,6 +204,7 @@ def main() -> int:
         "growth": bench.measure_growth,
         "recompute": bench.measure_recomputation,
         "lora": lambda: measure_adapters(bench, arguments.tokens),
+        "browser": lambda: measure_browser(bench),
         "7b": lambda: measure_large_model(bench, large_model, arguments.large_layers),
     }
     for row in arguments.rows or ROWS:
