@@ -1,0 +1,52 @@
+"""LoRA adapters learn to describe the functions of Python's standard library, as its authors do."""
+
+import importlib
+import inspect
+from pathlib import Path
+
+import numpy as np
+from flwr.app import UserConfig
+
+from federated.task import Indices, Task
+from onnxgrad.api import Module
+from onnxgrad.artifacts import generate_artifacts
+from onnxgrad.finetuning.examples import as_batch
+from onnxgrad.finetuning.source import Source
+from onnxgrad.finetuning.tokenizer import IGNORED, Tokenizer
+from onnxgrad.flower import Batch
+
+_MODULES = ("base64", "cmath", "heapq", "math", "operator", "shutil", "statistics", "time")
+
+
+class Docstrings(Task):
+    def __init__(self, config: UserConfig) -> None:
+        self._source = Source.find(str(Path(str(config["language-model"])).expanduser()), None)
+        tokenizer = Tokenizer(self._source.folder)
+        self._examples, topics = [], []
+        for topic, module in enumerate(_MODULES):
+            for name, function in inspect.getmembers(importlib.import_module(module), callable):
+                if not name.startswith("_") and (text := inspect.getdoc(function)):
+                    question = {"role": "user", "content": f"What does {module}.{name} do?"}
+                    answer = {"role": "assistant", "content": text.splitlines()[0]}
+                    self._examples.append(tokenizer.encode_chat([question, answer], 0, None))
+                    topics.append(topic)
+        super().__init__(config, np.array(topics))
+
+    def generate(self, folder: Path) -> None:
+        generate_artifacts(
+            self._source.model,
+            artifact_directory=folder,
+            target="standard",
+            no_cache=True,
+            lora=["*q_proj*", "*v_proj*"],
+            loss="causal-lm",
+            optimizer="adamw",
+        )
+
+    def batch(self, examples: Indices) -> Batch:
+        return as_batch([self._examples[index] for index in examples])
+
+    def accuracy(self, module: Module, batch: Batch) -> dict[str, float]:
+        """The share of the answers' tokens that the model foresees."""
+        foreseen, following = module.predict(**batch)[:, :-1].argmax(-1), batch["labels"][:, 1:]
+        return {"accuracy": np.mean((foreseen == following)[following != IGNORED])}

@@ -1,0 +1,148 @@
+"""A client's part of a round: it takes the server's tensors, and trains or evaluates them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.clientapp.typing import Mod
+from numpy.typing import NDArray
+
+from onnxgrad._arguments import StrPath
+from onnxgrad.api import Module, Optimizer
+from onnxgrad.errors import ModelError, OptionError
+from onnxgrad.flower._weights import ARRAYS, CONFIG, EXAMPLES, ORIGIN, Weights
+
+Batch = Mapping[str, NDArray[Any]]  # By the inputs' names, with the examples along the first axis.
+Batches = Callable[[Context, ConfigRecord], Iterable[Batch]]
+Metrics = Callable[[Module, Batch], Mapping[str, float]]
+
+_SAME_SET = "Give the server and all clients the same set of artifacts."
+
+
+class LocalTrainer:
+    """What `client_app` does with a message, for handlers of your own and for the server.
+
+    `module_options` go to `onnxgrad.api.Module`, such as `device` and `session_options`.
+    """
+
+    def __init__(self, artifacts: StrPath, **module_options: Any) -> None:
+        self._weights = weights = Weights(artifacts)
+        self.module = Module(
+            weights.model("training"), weights.state, weights.model("eval"), **module_options
+        )
+        self._optimizer: Optimizer | None = None
+
+    def arrays(self) -> ArrayRecord:
+        return self._weights.arrays()
+
+    def load(self, arrays: ArrayRecord) -> None:
+        self._weights.load(arrays, _SAME_SET)
+
+    def train(self, batches: Iterable[Batch], learning_rate: float) -> MetricRecord:
+        """Takes a step on each batch."""
+        optimizer = self._optimizer or Optimizer(self._weights.model("optimizer"), self.module)
+        self._optimizer = optimizer
+        optimizer.set_learning_rate(learning_rate)
+
+        def step(batch: Batch) -> Mapping[str, float]:
+            loss = _loss(self.module.train(), batch)
+            optimizer.step()
+            self.module.lazy_reset_grad()
+            return {"train_loss": loss}
+
+        return _mean_over_examples(step, batches)
+
+    def evaluate(self, batches: Iterable[Batch], metrics: Metrics | None = None) -> MetricRecord:
+        def measure(batch: Batch) -> Mapping[str, float]:
+            loss = _loss(self.module.eval(), batch)
+            return {"eval_loss": loss, **(metrics(self.module, batch) if metrics else {})}
+
+        return _mean_over_examples(measure, batches)
+
+
+def client_app(
+    artifacts: StrPath | Callable[[Context], StrPath],
+    train_batches: Batches,
+    eval_batches: Batches | None = None,
+    metrics: Metrics | None = None,
+    *,
+    mods: Sequence[Mod] = (),
+    **module_options: Any,
+) -> ClientApp:
+    """A ClientApp that keeps nothing between rounds, so each starts with a fresh optimizer.
+
+    Args:
+        artifacts: The folder of the set, of either target, or a function that finds it.
+        train_batches: Gives a round's batches, from the node's context and the server's config.
+        eval_batches: The same for evaluation. Without it, give the strategy `fraction_evaluate=0`.
+        metrics: Gives a batch's further means for evaluation, such as its accuracy.
+        mods: Flower's mods.
+        module_options: For `onnxgrad.api.Module`.
+    """
+    app = ClientApp(mods=list(mods))
+
+    def receive(message: Message, context: Context) -> tuple[LocalTrainer, ConfigRecord]:
+        folder = artifacts(context) if callable(artifacts) else artifacts
+        trainer, config = (
+            LocalTrainer(folder, **module_options),
+            message.content.config_records[CONFIG],
+        )
+        if config.get(ORIGIN) not in (None, trainer._weights.origin):
+            raise ModelError(
+                f"{str(folder)!r} has other frozen weights or adapters than the server. {_SAME_SET}"
+            )
+        trainer.load(message.content.array_records[ARRAYS])
+        return trainer, config
+
+    @app.train()
+    def train(message: Message, context: Context) -> Message:
+        trainer, config = receive(message, context)
+        if not isinstance(rate := config.get("lr"), int | float):
+            raise OptionError(
+                'the server sent no learning rate. Give train_config=ConfigRecord({"lr": 0.01}) '
+                "to the strategy's start."
+            )
+        measured = trainer.train(train_batches(context, config), rate)
+        return Message(
+            RecordDict({ARRAYS: trainer.arrays(), "metrics": measured}), reply_to=message
+        )
+
+    if eval_batches is not None:
+
+        @app.evaluate()
+        def evaluate(message: Message, context: Context) -> Message:
+            trainer, config = receive(message, context)
+            measured = trainer.evaluate(eval_batches(context, config), metrics)
+            return Message(RecordDict({"metrics": measured}), reply_to=message)
+
+    return app
+
+
+def _loss(module: Module, batch: Batch) -> float:
+    outputs = module(**batch)
+    return float((outputs[0] if isinstance(outputs, tuple) else outputs).item())
+
+
+def _mean_over_examples(
+    measure: Callable[[Batch], Mapping[str, float]], batches: Iterable[Batch]
+) -> MetricRecord:
+    sums: dict[str, float] = defaultdict(float)
+    examples = 0
+    for batch in batches:
+        if not isinstance(batch, Mapping):
+            raise OptionError(
+                f"a batch is a {type(batch).__name__}. Give a dict of the inputs by name."
+            )
+        size = next((len(tensor) for tensor in batch.values() if tensor.ndim), 1)
+        if size == 0:
+            continue
+        examples += size
+        for name, mean in measure(batch).items():
+            sums[name] += float(mean) * size
+    if not examples:
+        raise OptionError("there are no examples in this round. Give at least one batch.")
+    return MetricRecord(
+        {name: total / examples for name, total in sums.items()} | {EXAMPLES: examples}
+    )

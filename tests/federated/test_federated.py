@@ -1,0 +1,175 @@
+"""onnxgrad.flower on Flower's own processes. The oracle is central training in PyTorch."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+import tokenizers
+import torch
+from decoder_exports import with_genai
+from federation import ROOT, Federation, kill, wait_for
+from safetensors.numpy import load_file
+from support import build_model, generate, normal, run
+
+from onnxgrad.__main__ import main
+
+TRIAL, EXAMPLE = ROOT / "tests/federated/app", ROOT / "examples/federated"
+LINEAR = """g (float[n, 4] x) => (float[n, 3] y) {
+  moved = Add (x, frozen)
+  y = Gemm (moved, w, b)
+}"""
+WEIGHTS = {"w": normal(4, 3), "b": normal(3, seed=1), "frozen": normal(4, seed=2)}
+OPTIONS = ["--loss", "cross-entropy", "--optimizer", "sgd", "--requires-grad", "w", "b"]
+
+
+def prepare(folder, sizes, faults=(), target="standard"):
+    """Writes the artifacts and each node's data. The nodes with faults come last."""
+    generate(build_model(LINEAR, WEIGHTS), folder, *OPTIONS, target=target)
+    shares = []
+    for node, size in enumerate([*sizes, *[5] * len(faults)]):
+        shares.append({"x": normal(size, 4, seed=node), "labels": (np.arange(size) + node) % 3})
+        np.savez(folder / f"{node}.npz", **shares[-1])
+    (folder / "faults.json").write_text(json.dumps(dict(enumerate(faults, len(sizes)))))
+    return shares
+
+
+def central_loss(weights, shares):
+    x, labels = (torch.tensor(np.concatenate([s[key] for s in shares])) for key in ("x", "labels"))
+    scores = (x + torch.tensor(WEIGHTS["frozen"])) @ weights["w"] + weights["b"]
+    return torch.nn.functional.cross_entropy(scores, labels)
+
+
+def assert_equals_central(folder, *shares_of_each_round):
+    weights = {name: torch.tensor(WEIGHTS[name], requires_grad=True) for name in "wb"}
+    optimizer = torch.optim.SGD(weights.values(), lr=0.5)
+    for shares in shares_of_each_round:
+        optimizer.zero_grad()
+        central_loss(weights, shares).backward()
+        optimizer.step()
+    trained = load_file(folder / "trained.safetensors")
+    for name, weight in weights.items():
+        np.testing.assert_allclose(trained[name], weight.detach(), rtol=0, atol=1e-5)
+    return weights
+
+
+def export(folder, name="tuned.onnx"):
+    checkpoint = folder / "trained.safetensors"
+    words = ["export", folder / "artifacts", "--checkpoint", checkpoint, "-o", folder / name]
+    assert not main([*map(str, words)])
+    return folder / name
+
+
+def test_a_round_equals_the_central_step_and_bad_updates_are_named(tmp_path):
+    reasons = {
+        "missing": "'b' is missing",
+        "stray": "'frozen' is no tensor that trains",
+        "shape": "'b' is float32[1], not float[3]",
+        "nan": "'b' holds a NaN or an infinity",
+        "count": "'num-examples' is -5",
+        "origin": "has other frozen weights or adapters than the server",
+    }
+    shares = prepare(tmp_path, [1, 7, 40], list(reasons))
+    generate(build_model(LINEAR, WEIGHTS | {"frozen": normal(4)}), tmp_path / "other", *OPTIONS)
+    with Federation(tmp_path / "home", simulated=len(shares)) as federation:
+        log = federation.run(TRIAL, folder=tmp_path, nodes=len(shares))
+
+    weights = assert_equals_central(tmp_path, shares[:3])
+    assert [reason for reason in reasons.values() if reason not in log] == []
+    assert len(set(re.findall(r"Refused the reply of node (\d+)", log))) == 5
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert result["travelled"] == ["b", "w"]
+    assert result["eval_losses"] == pytest.approx([central_loss(weights, shares[:-1]).item()], 1e-5)
+    x = shares[1]["x"]
+    expected = (x + WEIGHTS["frozen"]) @ weights["w"].detach().numpy() + weights[
+        "b"
+    ].detach().numpy()
+    np.testing.assert_allclose(run(export(tmp_path), {"x": x})["y"], expected, atol=1e-5)
+
+
+def test_running_statistics_travel_and_16_bit_weights_are_averaged(tmp_path):
+    shares = prepare(tmp_path, [4, 12])
+    graph = """g (float[n, 4] x) => (float[n, 3] y) {
+      normalized = BatchNormalization <momentum = 0.5> (x, scale, shift, mean, variance)
+      half = Cast <to = 10> (normalized)
+      scores = Gemm (half, w, b)
+      y = Cast <to = 1> (scores)
+    }"""
+    weights = {name: WEIGHTS[name].astype(np.float16) for name in "wb"}
+    weights |= {name: np.ones(4, np.float32) for name in ("scale", "shift", "mean", "variance")}
+    generate(build_model(graph, weights), tmp_path, *OPTIONS, "scale", "shift")
+    with Federation(tmp_path / "home", simulated=2) as federation:
+        federation.run(TRIAL, folder=tmp_path)
+
+    trained = load_file(tmp_path / "trained.safetensors")
+    mean = np.concatenate([share["x"] for share in shares]).mean(0)
+    np.testing.assert_allclose(trained["mean"], 0.5 + 0.5 * mean, atol=1e-5)
+    assert trained["w"].dtype == np.float16 and (trained["w"] != weights["w"]).all()
+
+
+def test_the_rounds_finish_although_a_node_is_killed(tmp_path):
+    shares = prepare(tmp_path, [6, 11])
+    with Federation(tmp_path / "home") as federation:
+        _, doomed = federation.add_node(0), federation.add_node(1)
+        running = federation.start(TRIAL, folder=tmp_path, rounds=2, pause_after=1, timeout=30)
+        wait_for((tmp_path / "paused").exists)
+        kill(doomed)
+        (tmp_path / "go-on").touch()
+        running.wait(120)
+
+    assert_equals_central(tmp_path, shares, shares[:1])
+    assert (tmp_path / "result.json").exists()
+
+
+def test_a_restarted_server_goes_on_from_its_checkpoint(tmp_path):
+    shares = prepare(tmp_path, [6, 11], target="ort")
+    with Federation(tmp_path / "first", simulated=2) as federation:
+        federation.start(TRIAL, folder=tmp_path, rounds=3, pause_after=2)
+        wait_for((tmp_path / "paused").exists)
+    assert not (tmp_path / "result.json").exists()
+    for mark in tmp_path.glob("node-*"):
+        mark.unlink()
+
+    with Federation(tmp_path / "second", simulated=2) as federation:
+        federation.run(TRIAL, folder=tmp_path, rounds=3)
+        assert sorted(p.name for p in tmp_path.glob("node-*")) == [
+            "node-0-round-3",
+            "node-1-round-3",
+        ]
+        assert_equals_central(tmp_path, shares, shares, shares)
+
+        generate(build_model(LINEAR, WEIGHTS | {"frozen": normal(4)}), tmp_path, *OPTIONS)
+        assert "belongs to other artifacts" in federation.run(TRIAL, folder=tmp_path, rounds=4)
+    assert_equals_central(tmp_path, shares, shares, shares)
+
+
+def test_the_example_beats_the_typical_client_alone(tmp_path):
+    with Federation(tmp_path / "home", simulated=20) as federation:
+        log = federation.run(EXAMPLE, output=tmp_path, rounds=4)
+
+    last = json.loads((tmp_path / "rounds.json").read_text())["4"]
+    least, most = map(float, re.search(r"alone: ([\d.]+)% to ([\d.]+)%", log).groups())
+    assert last["clients"] == 20 and 100 * last["accuracy"] > max(70, (least + most) / 2)
+    assert (tmp_path / "accuracy.png").read_bytes().startswith(b"\x89PNG")
+    export(tmp_path)
+
+
+def test_the_example_tunes_adapters(tmp_path):
+    model = with_genai("llama", tmp_path).parent
+    tokens = ["<end>", "<user>", "<assistant>", *"abcdefghijklmnopqrstuvwxyz "]
+    letters = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(tokens)}, []))
+    letters.add_special_tokens(tokens[:3])
+    letters.save(str(model / "tokenizer.json"))
+    (model / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<end>"}))
+    (model / "chat_template.jinja").write_text(
+        "{% for m in messages %}<{{ m.role }}>{{ m.content[:12] | trim }}<end>{% endfor %}"
+        "{% if add_generation_prompt %}<assistant>{% endif %}"
+    )
+    with Federation(tmp_path / "home", simulated=2) as federation:
+        config = {"rounds": 2, "lr": 0.01, "baselines": False}
+        federation.run(EXAMPLE, output=tmp_path, language_model=model, **config)
+
+    rounds = json.loads((tmp_path / "rounds.json").read_text())
+    assert rounds["2"]["eval_loss"] < rounds["0"]["eval_loss"] - 0.01
+    assert all(".lora_" in name for name in load_file(tmp_path / "trained.safetensors"))
+    export(tmp_path)
