@@ -92,7 +92,7 @@ onnxgrad_list_files(parameters/exporters parameters/exporter.h Exporter)
 
 # Without optimisation, Eigen takes minutes to merge the adapters of a small language model.
 set_source_files_properties(parameters/adapters/matrix.cc PROPERTIES
-  COMPILE_OPTIONS $<$<CONFIG:Debug>:-O2> SKIP_PRECOMPILE_HEADERS ON)
+  COMPILE_OPTIONS $<$<CONFIG:Debug>:-O2>)
 
 # The tests link the parts to reach the internals; everyone else links the shared library.
 add_library(onnxgrad SHARED ${onnxgrad_objects})

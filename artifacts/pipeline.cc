@@ -194,7 +194,7 @@ Values WithTiles(Generation& g, const Model& model) {
   return g.arena.faults().empty() ? Simplify(g.arena, FoldTransposes(g.arena, roots), {}) : roots;
 }
 
-Values WithGuardedStatistics(Generation& g, const Model& model) {
+Values GuardStatistics(Generation& g, const Model& model) {
   return g.optimizer && g.optimizer->skips_nonfinite ? WithStatisticsOfFiniteSteps(model)
                                                      : model.roots();
 }
@@ -274,7 +274,7 @@ constexpr Pass kToFiles[] = {
     {"simplifying",         EachModel<WithEarlyMasks>,    kSimplified,             kNothing},
     {"simplifying",         EachModel<WithRecomputation>, kSimplified,             kPlanned},
     {"simplifying",         EachModel<WithTiles>,         kPlanned,                kTiled},
-    {"simplifying",         EachModel<WithGuardedStatistics>, kTiled,              kNothing},
+    {"simplifying",         EachModel<GuardStatistics>,   kTiled,                  kNothing},
     {"simplifying",         EachModel<WithoutLastFaults>, kTiled,                  kFinal},
     {"simplifying",         AddPrediction,                kFinal,                  kNothing},
     {"saving",              Validate,                     kFinal,                  kValid},

@@ -9,13 +9,13 @@
 namespace onnxgrad {
 namespace {
 
-std::vector<Report::Entry> Entries(const Values& values) {
+std::vector<Report::Entry> EntriesOf(const Values& values) {
   std::vector<Report::Entry> entries;
   for (const Value value : values) entries.push_back({value.def()->name, value.type()});
   return entries;
 }
 
-std::vector<Report::Entry> Entries(const Ports& ports) {
+std::vector<Report::Entry> EntriesOf(const Ports& ports) {
   std::vector<Report::Entry> entries;
   for (const Port& port : ports) entries.push_back({port.name, port.type});
   return entries;
@@ -45,8 +45,8 @@ void FillReport(Generation& g) {
   Report& report = g.report;
   report.target = g.options.target;
   report.dry_run = g.options.dry_run;
-  report.inputs = Entries(g.graphs.training.inputs);
-  report.outputs = Entries(g.graphs.training.outputs);
+  report.inputs = EntriesOf(g.graphs.training.inputs);
+  report.outputs = EntriesOf(g.graphs.training.outputs);
   report.loss = std::get<std::string>(loss.at("type"));
   if (loss.contains("class_axis")) report.class_axis = std::get<int64_t>(loss.at("class_axis"));
   if (loss.contains("activation")) {
@@ -58,10 +58,10 @@ void FillReport(Generation& g) {
                             " the model's ", std::get<std::string>(loss.at("activation")));
   }
   report.optimizer = std::get<std::string>(g.manifest.optimizer.at("type"));
-  report.trainable = Entries(parameters.trainable);
-  report.input_gradients = Entries(parameters.inputs);
-  report.frozen = Entries(parameters.frozen);
-  report.statistics = Entries(parameters.statistics);
+  report.trainable = EntriesOf(parameters.trainable);
+  report.input_gradients = EntriesOf(parameters.inputs);
+  report.frozen = EntriesOf(parameters.frozen);
+  report.statistics = EntriesOf(parameters.statistics);
   for (const auto& [value, reason] : parameters.constants)
     report.constants.push_back({value.def()->name, value.type(), reason});
   report.quantized = QuantizedWeights(g.model);

@@ -13,8 +13,8 @@ from processes import Result, Unmeasured
 
 from onnxgrad import artifacts
 
-# Each network's input, and the shapes of its layers' weights in the layout of TensorFlow.js. All but
-# the last layer have a ReLU, and a convolution is followed by a MaxPool.
+# Each network's input, and the shapes of its layers' weights in the layout of TensorFlow.js. All
+# but the last layer have a ReLU, and a convolution is followed by a MaxPool.
 NETWORKS = {
     "mlp": ([64, 784], [(784, 256), (256, 128), (128, 10)]),
     "cnn": ([32, 1, 28, 28], [(3, 3, 1, 16), (3, 3, 16, 32), (7 * 7 * 32, 10)]),

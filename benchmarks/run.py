@@ -45,8 +45,8 @@ import chart
 import report
 from adapters import measure_adapters
 from bench import OURS, PEERS, Bench
-from decoder import Decoder
 from browser import measure_browser
+from decoder import Decoder
 from large_model import measure_large_model
 from processes import Unmeasured, training_python
 from workloads import WORKLOADS

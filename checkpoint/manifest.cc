@@ -12,51 +12,51 @@
 namespace onnxgrad {
 namespace {
 
-using Json = nlohmann::ordered_json;
+using OrderedJson = nlohmann::ordered_json;
 
 constexpr int kFormatVersion = 1;
 
 // Each Write has a Read, which throws if a field is missing or has the wrong type.
 
-Json WriteTensor(const std::string& name, const Type& type) {
-  Json shape;
+OrderedJson WriteTensor(const std::string& name, const Type& type) {
+  OrderedJson shape;
   if (type.shape) {
-    shape = Json::array();
+    shape = OrderedJson::array();
     for (const Dim& dim : *type.shape) {
-      shape.push_back(dim.constant()    ? Json(*dim.constant())
-                      : IsResolved(dim) ? Json(dim.ToString())
-                                        : Json());
+      shape.push_back(dim.constant()    ? OrderedJson(*dim.constant())
+                      : IsResolved(dim) ? OrderedJson(dim.ToString())
+                                        : OrderedJson());
     }
   }
-  Json json = {{"name", name}, {"dtype", ToString(type.dtype)}, {"shape", shape}};
+  OrderedJson json = {{"name", name}, {"dtype", ToString(type.dtype)}, {"shape", shape}};
   if (type.is_sequence) json["sequence"] = true;
   if (type.is_optional) json["optional"] = true;
   return json;
 }
 
-void ReadTensor(const Json& json, std::string& name, Type& type) {
+void ReadTensor(const OrderedJson& json, std::string& name, Type& type) {
   json.at("name").get_to(name);
   type = {.dtype = DTypeNamed(json.at("dtype").get<std::string>()),
           .is_sequence = json.value("sequence", false),
           .is_optional = json.value("optional", false)};
   if (json.at("shape").is_null()) return;
   Shape& shape = type.shape.emplace();
-  for (const Json& dim : json.at("shape")) {
+  for (const OrderedJson& dim : json.at("shape")) {
     shape.push_back(dim.is_null()     ? Dim()
                     : dim.is_string() ? Dim::Symbol(dim.get<std::string>())
                                       : Dim(dim.get<int64_t>()));
   }
 }
 
-Json Write(const PortInfo& port) {
-  Json json = WriteTensor(port.name, port.type);
+OrderedJson Write(const PortInfo& port) {
+  OrderedJson json = WriteTensor(port.name, port.type);
   json["role"] = ToString(port.role);
   if (!port.of.empty()) json["of"] = port.of;
   if (!port.state.empty()) json["state"] = port.state;
   return json;
 }
 
-void Read(const Json& json, PortInfo& port) {
+void Read(const OrderedJson& json, PortInfo& port) {
   ReadTensor(json, port.name, port.type);
   port.role = RoleNamed(json.at("role").get<std::string>());
   port.of = json.value("of", "");
@@ -70,8 +70,8 @@ void Read(const Json& json, PortInfo& port) {
                         : "");
 }
 
-Json Write(const Report::Entry& entry) {
-  Json json = WriteTensor(entry.name, entry.type);
+OrderedJson Write(const Report::Entry& entry) {
+  OrderedJson json = WriteTensor(entry.name, entry.type);
   if (!entry.note.empty()) json["reason"] = entry.note;
   if (entry.original_name.empty()) return json;
   json["original_name"] = entry.original_name;
@@ -79,16 +79,16 @@ Json Write(const Report::Entry& entry) {
   return json;
 }
 
-void Read(const Json& json, Report::Entry& entry) {
+void Read(const OrderedJson& json, Report::Entry& entry) {
   ReadTensor(json, entry.name, entry.type);
   entry.note = json.value("reason", "");
   entry.original_name = json.value("original_name", "");
   entry.transposed = json.value("transposed", false);
 }
 
-Json Write(const Report::File& file) { return {{"name", file.name}, {"size", file.size}}; }
+OrderedJson Write(const Report::File& file) { return {{"name", file.name}, {"size", file.size}}; }
 
-void Read(const Json& json, Report::File& file) {
+void Read(const OrderedJson& json, Report::File& file) {
   json.at("name").get_to(file.name);
   json.at("size").get_to(file.size);
 }
@@ -106,54 +106,54 @@ void ForEachField(auto& adapter, const auto& visit) {
   visit("fan_in_fan_out", adapter.fan_in_fan_out);
 }
 
-Json Write(const AdapterInfo& adapter) {
-  Json json;
+OrderedJson Write(const AdapterInfo& adapter) {
+  OrderedJson json;
   ForEachField(adapter, [&json](const char* key, const auto& field) { json[key] = field; });
   return json;
 }
 
-void Read(const Json& json, AdapterInfo& adapter) {
+void Read(const OrderedJson& json, AdapterInfo& adapter) {
   ForEachField(adapter, [&json](const char* key, auto& field) { json.at(key).get_to(field); });
 }
 
 template <typename Item>
-Json Write(const std::vector<Item>& items) {
-  Json list = Json::array();
+OrderedJson Write(const std::vector<Item>& items) {
+  OrderedJson list = OrderedJson::array();
   for (const Item& item : items) list.push_back(Write(item));
   return list;
 }
 
 template <typename Item>
-void Read(const Json& list, std::vector<Item>& items) {
-  for (const Json& json : list) Read(json, items.emplace_back());
+void Read(const OrderedJson& list, std::vector<Item>& items) {
+  for (const OrderedJson& json : list) Read(json, items.emplace_back());
 }
 
-Json Write(const Settings& settings) {
+OrderedJson Write(const Settings& settings) {
   const auto to_json = []<typename T>(const T& value) {
     if constexpr (std::is_same_v<T, std::monostate>) {
-      return Json();
+      return OrderedJson();
     } else {
-      return Json(value);
+      return OrderedJson(value);
     }
   };
-  Json json = Json::object();
+  OrderedJson json = OrderedJson::object();
   for (const auto& [name, setting] : settings) json[name] = std::visit(to_json, setting);
   return json;
 }
 
-void Read(const Json& json, Settings& settings) {
+void Read(const OrderedJson& json, Settings& settings) {
   for (const auto& item : json.items()) {
-    const Json& value = item.value();
+    const OrderedJson& value = item.value();
     Setting& setting = settings[item.key()];
-    const auto holds_only = [&](bool (Json::*test)() const noexcept) {
+    const auto holds_only = [&](bool (OrderedJson::*test)() const noexcept) {
       return value.is_array() && std::all_of(value.begin(), value.end(), std::mem_fn(test));
     };
     if (value.is_boolean()) setting = value.get<bool>();
     if (value.is_number_integer()) setting = value.get<int64_t>();
     if (value.is_number_float()) setting = value.get<double>();
     if (value.is_string()) setting = value.get<std::string>();
-    if (holds_only(&Json::is_number)) setting = value.get<std::vector<double>>();
-    if (holds_only(&Json::is_number_integer)) setting = value.get<Ints>();
+    if (holds_only(&OrderedJson::is_number)) setting = value.get<std::vector<double>>();
+    if (holds_only(&OrderedJson::is_number_integer)) setting = value.get<Ints>();
   }
 }
 
@@ -166,7 +166,7 @@ const std::map<std::string, std::vector<Report::Entry> Manifest::*>& ParameterLi
   return lists;
 }
 
-void Read(const Json& json, Manifest& manifest) {
+void Read(const OrderedJson& json, Manifest& manifest) {
   json.at("generator").get_to(manifest.generator);
   manifest.target = TargetNames().at(json.at("target").get<std::string>());
   json.at("opset").get_to(manifest.opset);
@@ -200,14 +200,14 @@ void Read(const Json& json, Manifest& manifest) {
 }  // namespace
 
 std::string FormatManifest(const Manifest& manifest) {
-  Json json = {{"format_version", kFormatVersion},
-               {"generator", manifest.generator},
-               {"target", SpellingOf(manifest.target)},
-               {"opset", manifest.opset},
-               {"loss", Write(manifest.loss)},
-               {"optimizer", Write(manifest.optimizer)},
-               {"checkpoint", manifest.checkpoint},
-               {"forward_outputs", Write(manifest.forward_outputs)}};
+  OrderedJson json = {{"format_version", kFormatVersion},
+                      {"generator", manifest.generator},
+                      {"target", SpellingOf(manifest.target)},
+                      {"opset", manifest.opset},
+                      {"loss", Write(manifest.loss)},
+                      {"optimizer", Write(manifest.optimizer)},
+                      {"checkpoint", manifest.checkpoint},
+                      {"forward_outputs", Write(manifest.forward_outputs)}};
   if (!manifest.lora.empty()) json["lora"] = Write(manifest.lora);
   if (!manifest.adapters.empty()) json["adapters"] = Write(manifest.adapters);
   if (!manifest.stop_gradient.empty()) json["stop_gradient"] = manifest.stop_gradient;
@@ -226,16 +226,16 @@ std::string FormatManifest(const Manifest& manifest) {
     json["original"] = {{"path", original->path}, {"fingerprint", original->fingerprint}};
   json["files"] = Write(manifest.files);
   json["referenced_files"] = Write(manifest.referenced_files);
-  return json.dump(1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";
+  return json.dump(1, ' ', /*ensure_ascii=*/true, OrderedJson::error_handler_t::replace) + "\n";
 }
 
 std::string FormatEntries(const std::vector<Report::Entry>& entries) {
-  return Write(entries).dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
+  return Write(entries).dump(-1, ' ', /*ensure_ascii=*/true, OrderedJson::error_handler_t::replace);
 }
 
 absl::StatusOr<Manifest> ParseManifest(const std::string& text, const std::string& label) {
   try {
-    const Json json = Json::parse(text);
+    const OrderedJson json = OrderedJson::parse(text);
     if (json.at("format_version").get<int>() > kFormatVersion)
       return BadFile(label, " was written by a newer onnxgrad. Upgrade this one.");
     Manifest manifest;
@@ -254,7 +254,7 @@ absl::StatusOr<Manifest> ReadManifest(const std::filesystem::path& path) {
 }
 
 bool IsForeignManifest(const std::string& text) {
-  const Json json = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+  const OrderedJson json = OrderedJson::parse(text, nullptr, /*allow_exceptions=*/false);
   return json.is_object() && !json.empty() && !json.contains("format_version");
 }
 

@@ -69,7 +69,7 @@ DType TypeNamed(const std::string& name) {
 
 bool Holds(DType dtype) { return NameOf(dtype) != nullptr; }
 
-absl::Status Damaged(const auto&... parts) {
+absl::Status DamagedSafetensors(const auto&... parts) {
   return BadFile("the safetensors file is damaged: ", parts..., ". Copy or save it again.");
 }
 
@@ -92,7 +92,8 @@ absl::StatusOr<StoredTensor> ReadEntry(const std::string& name, const Json& entr
   const std::optional<Ints> range = Sizes(entry, "data_offsets");
   if (!dims || !range || range->size() != 2 || range->front() > range->back() ||
       !entry.contains("dtype") || !entry["dtype"].is_string()) {
-    return Damaged("tensor ", Quote(name), " lacks a valid dtype, shape or data_offsets");
+    return DamagedSafetensors("tensor ", Quote(name),
+                              " lacks a valid dtype, shape or data_offsets");
   }
   const auto type_name = entry["dtype"].get<std::string>();
   const DType dtype = TypeNamed(type_name);
@@ -101,7 +102,7 @@ absl::StatusOr<StoredTensor> ReadEntry(const std::string& name, const Json& entr
                    ", which onnxgrad does not read. Save it as float32.");
   }
   if (std::cmp_greater(range->back(), data.size())) {
-    return Damaged("it is truncated before the end of tensor ", Quote(name));
+    return DamagedSafetensors("it is truncated before the end of tensor ", Quote(name));
   }
   Tensor tensor{dtype, *dims, data.Sub(range->front(), range->back() - range->front())};
   return StoredTensor{name, std::make_shared<const Tensor>(std::move(tensor))};
@@ -198,9 +199,10 @@ absl::Status ReadExtras(const Json& entries, Checkpoint& checkpoint) {
   try {
     ApplyExtras(Json::parse(entries[kMetadataKey][kExtrasKey].get<std::string>()), checkpoint);
   } catch (const std::exception&) {
-    return Damaged("its metadata '", kExtrasKey, "' is invalid, or names a missing tensor");
+    return DamagedSafetensors("its metadata '", kExtrasKey,
+                              "' is invalid, or names a missing tensor");
   }
-  if (const auto fault = CheckTensors(checkpoint, Holds)) return Damaged(*fault);
+  if (const auto fault = CheckTensors(checkpoint, Holds)) return DamagedSafetensors(*fault);
   return absl::OkStatus();
 }
 
@@ -273,10 +275,11 @@ absl::StatusOr<Checkpoint> ReadSafetensors(const Bytes& file) {
   }
   uint64_t header_size = 0;
   std::memcpy(&header_size, head.data(), kPrefix);
-  if (header_size > file.size() - kPrefix) return Damaged("it is truncated within its header");
+  if (header_size > file.size() - kPrefix)
+    return DamagedSafetensors("it is truncated within its header");
   ASSIGN_OR_RETURN(const std::string header, file.Sub(kPrefix, header_size).Read());
   const Json entries = Json::parse(header, /*cb=*/nullptr, /*allow_exceptions=*/false);
-  if (!entries.is_object()) return Damaged("its header is not JSON");
+  if (!entries.is_object()) return DamagedSafetensors("its header is not JSON");
 
   const Bytes data = file.Sub(kPrefix + header_size, file.size());
   Checkpoint checkpoint;
@@ -288,8 +291,9 @@ absl::StatusOr<Checkpoint> ReadSafetensors(const Bytes& file) {
   std::ranges::stable_sort(checkpoint.tensors, std::less<>(), [](const StoredTensor& stored) {
     return std::pair(stored.tensor->data.offset(), stored.tensor->data.size());
   });
-  if (const auto fault = CheckTensors(checkpoint, Holds)) return Damaged(*fault);
-  if (!FillExactly(checkpoint.tensors, data)) return Damaged("its tensors overlap or leave gaps");
+  if (const auto fault = CheckTensors(checkpoint, Holds)) return DamagedSafetensors(*fault);
+  if (!FillExactly(checkpoint.tensors, data))
+    return DamagedSafetensors("its tensors overlap or leave gaps");
   RETURN_IF_ERROR(ReadExtras(entries, checkpoint));
   return checkpoint;
 }

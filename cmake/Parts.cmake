@@ -3,13 +3,29 @@
 set(onnxgrad_parts "")
 set(onnxgrad_objects "")
 
+# The files of one folder are compiled as one, so their private names must differ. Alone, each
+# would spend most of its time on the same headers and templates.
+if(NOT DEFINED CMAKE_UNITY_BUILD)
+  set(CMAKE_UNITY_BUILD ON)
+endif()
+function(onnxgrad_compile_by_folder target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source IN LISTS sources)
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP "${group}")
+  endforeach()
+endfunction()
+
 # onnxgrad_add_part(FOLDER DEPENDENCY...), where a dependency is an earlier part or any target.
 function(onnxgrad_add_part folder)
   set(target onnxgrad_${folder})
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cc)
   add_library(${target} STATIC ${sources})
   set_target_properties(${target} PROPERTIES CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
-  target_compile_options(${target} PRIVATE -fno-semantic-interposition)
+  target_compile_options(${target} PRIVATE -fno-semantic-interposition -ffunction-sections)
+  onnxgrad_compile_by_folder(${target})
 
   # The source root is on no include path. A part sees a link to its own folder and those of its
   # dependencies, so an include that points upwards does not compile.
@@ -23,18 +39,6 @@ function(onnxgrad_add_part folder)
     endif()
     target_link_libraries(${target} PUBLIC ${dependency})
   endforeach()
-
-  # Builds that are barely optimised spend much of their time on parsing other libraries.
-  if(ONNXGRAD_SANITIZE OR CMAKE_BUILD_TYPE STREQUAL "Debug")
-    if(folder STREQUAL "ir")
-      target_precompile_headers(${target} PRIVATE
-        <algorithm> <deque> <filesystem> <functional> <map> <set> <span> <variant>
-        <absl/container/flat_hash_map.h> <absl/container/flat_hash_set.h> <absl/status/statusor.h>
-        <absl/strings/str_cat.h> <onnx/onnx_pb.h>)
-    elseif("ir" IN_LIST onnxgrad_parts)
-      target_precompile_headers(${target} REUSE_FROM onnxgrad_ir)
-    endif()
-  endif()
   set(onnxgrad_parts ${onnxgrad_parts} ${folder} PARENT_SCOPE)
   set(onnxgrad_objects ${onnxgrad_objects} $<TARGET_OBJECTS:${target}> PARENT_SCOPE)
 endfunction()

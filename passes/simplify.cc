@@ -33,7 +33,7 @@ Value Unchanged(const Node& node) {
 }
 
 // Equal for two nodes that compute the same.
-std::string Signature(const Node& node) {
+std::string KeyOf(const Node& node) {
   const auto address = [](const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
   std::string signature = Text(node.op_type, " ", address(node.scope), " ");
   for (const Value output : node.outputs) signature += output.def()->omitted ? '-' : '+';
@@ -64,7 +64,7 @@ Values Simplify(Arena& arena, const Values& roots, const Values& constants,
       }
       return Values{same};
     }
-    const auto [twin, is_first] = earlier.try_emplace(Signature(node), &node);
+    const auto [twin, is_first] = earlier.try_emplace(KeyOf(node), &node);
     return is_first ? std::nullopt : std::optional(twin->second->outputs);
   });
   for (const Value constant : constants) {

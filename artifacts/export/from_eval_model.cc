@@ -72,8 +72,8 @@ Ports Inputs(const ExportJob& job, const ImportedModel& eval, const Values& root
   return inputs;
 }
 
-absl::StatusOr<std::vector<OutputFile>> Files(const ExportJob& job, const Model& model, int opset,
-                                              const std::string& name) {
+absl::StatusOr<std::vector<OutputFile>> FilesOf(const ExportJob& job, const Model& model, int opset,
+                                                const std::string& name) {
   SharedWeights weights(job.options.external_data || NeedsDataFile(model) ? name + ".data" : "");
   SaveOptions save_options{opset, job.eval_file->metadata()};
   for (const char* key : {kPackedProductsKey, kRolesKey, kOriginKey, kForwardOutputsKey})
@@ -104,7 +104,7 @@ absl::StatusOr<std::vector<OutputFile>> CutEvalModel(ExportJob& job, const std::
 
   for (const Port& port : model.inputs) job.report.inputs.push_back({port.name, port.type});
   for (const Port& port : model.outputs) job.report.outputs.push_back({port.name, port.type});
-  return Files(job, model, opset, name);
+  return FilesOf(job, model, opset, name);
 }
 
 absl::StatusOr<std::set<std::string>> InputsOfForwardPass(const ExportJob& job) {

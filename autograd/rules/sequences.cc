@@ -40,13 +40,13 @@ Grads EraseRule(Backward& n) {
   return {Op("SequenceInsert", {n.dy(), ZeroGradient(Op("SequenceAt", {n.x(), at})), at})};
 }
 
-Grads SplitRule(Backward& n) {
+Grads SplitToSequenceRule(Backward& n) {
   const bool dropped_axis = !n.x(1) && n.Int("keepdims", 1) == 0;
   return {
       Op("ConcatFromSequence", {n.dy()}, {{"axis", n.Int("axis")}, {"new_axis", dropped_axis}})};
 }
 
-Grads ConcatRule(Backward& n) {
+Grads ConcatFromSequenceRule(Backward& n) {
   const int64_t axis = n.Int("axis");
   if (n.Int("new_axis") != 0)
     return {Op("SplitToSequence", {n.dy()}, {{"axis", axis}, {"keepdims", 0}})};
@@ -63,8 +63,8 @@ void AddSequenceRules(Rules& rules) {
   rules.Add("SequenceAt", AtRule).AnyRank().Only({0});
   rules.Add("SequenceInsert", InsertRule).AnyRank().Only({0, 1});
   rules.Add("SequenceErase", EraseRule).AnyRank().Only({0});
-  rules.Add("SplitToSequence", SplitRule).AnyRank().Only({0});
-  rules.Add("ConcatFromSequence", ConcatRule).AnyRank();
+  rules.Add("SplitToSequence", SplitToSequenceRule).AnyRank().Only({0});
+  rules.Add("ConcatFromSequence", ConcatFromSequenceRule).AnyRank();
   for (const char* op : {"Optional", "OptionalGetElement"}) {
     rules.Add(op, [](Backward& n) { return Grads{n.dy()}; }).AnyRank();
   }

@@ -62,7 +62,7 @@ void AddOnce(Value value, Values& values) {
 }
 
 // False unless each row of `scores` follows from the same row of some products' inputs.
-bool Trace(Value scores, const Rules& rules, size_t depth, Head& head) {
+bool TraceHead(Value scores, const Rules& rules, size_t depth, Head& head) {
   constexpr size_t kMostSteps = 16;
   const Node* node = Producer(scores);
   if (node == nullptr || !scores.has_rank() || depth > kMostSteps || HasCustomRule(rules, *node))
@@ -70,14 +70,14 @@ bool Trace(Value scores, const Rules& rules, size_t depth, Head& head) {
   if (std::ranges::count(head.nodes, node) > 0) return true;
   const Values& inputs = node->inputs;
   if (IsReshaping(*node)) {
-    if (!Same(inputs[0].dim(-1), scores.dim(-1)) || !Trace(inputs[0], rules, depth + 1, head))
+    if (!Same(inputs[0].dim(-1), scores.dim(-1)) || !TraceHead(inputs[0], rules, depth + 1, head))
       return false;
   } else if (IsElementwise(*node)) {
     for (const Value input : inputs) {
       if (!input || (input.has_rank() && input.rank() < 2)) {
         AddOnce(input, head.others);
       } else if (!SameShape(input.type().shape, scores.type().shape) ||
-                 !Trace(input, rules, depth + 1, head)) {
+                 !TraceHead(input, rules, depth + 1, head)) {
         return false;
       }
     }
@@ -179,7 +179,7 @@ std::optional<Head> FindHead(const Node& sum, const Rules& rules, const Activity
                              bool also_if_trained) {
   const NodeView n = View(sum);
   Head head{.options = OptionsOfSum(n)};
-  if (!activity.IsActive(sum) || !Trace(n.x(1), rules, 0, head) || head.features.empty())
+  if (!activity.IsActive(sum) || !TraceHead(n.x(1), rules, 0, head) || head.features.empty())
     return std::nullopt;
   const std::optional<int64_t> rows = Product(n.x(2).shape()).constant();
   const auto is_trained_matrix = [&](Value x) {

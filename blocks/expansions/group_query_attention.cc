@@ -20,7 +20,7 @@ constexpr size_t kTotalLength = 6;
 constexpr size_t kCosines = 7;
 constexpr size_t kSines = 8;
 constexpr size_t kPositions = 9;
-constexpr size_t kBias = 10;
+constexpr size_t kAttentionBias = 10;
 constexpr size_t kSink = 11;
 constexpr size_t kQueryNorm = 14;
 constexpr size_t kKeyNorm = 15;
@@ -153,7 +153,7 @@ bool WindowSlidesOverPadding(const NodeView& n) {
 Value Probabilities(const NodeView& n, Value scores, Value places, Value lengths) {
   if (const double cap = n.Float("softcap"); cap > 0) scores = Tanh(scores / cap) * cap;
   const Value key_count = SizeOf(scores, 3);
-  if (const Value bias = n.x(kBias)) {
+  if (const Value bias = n.x(kAttentionBias)) {
     // The cache may have room for more keys than the bias covers.
     scores = scores + PadOrCrop(Cast(bias, scores.dtype()), 3, n.builder().List({0}),
                                 key_count - SizeOf(bias, 3));

@@ -8,7 +8,7 @@
 namespace onnxgrad {
 namespace {
 
-absl::StatusOr<Value> Build(const LossContext& context) {
+absl::StatusOr<Value> Contrastive(const LossContext& context) {
   const Value given = context.prediction();
   if (context.given.size() > 1) return BadOption("--loss contrastive reads one --loss-input.");
   if (!given.has_rank() || given.rank() < 2 || given.dim(0).constant().value_or(0) % 2 != 0) {
@@ -41,7 +41,7 @@ absl::StatusOr<Value> Build(const LossContext& context) {
 }  // namespace
 
 LossKind ContrastiveLossKind() {
-  return {LossType::kContrastive, "contrastive", {"temperature", "reduction"}, Build};
+  return {LossType::kContrastive, "contrastive", {"temperature", "reduction"}, Contrastive};
 }
 
 }  // namespace onnxgrad

@@ -66,7 +66,7 @@ Value Aligned(Value log_probabilities, Value states) {
   return Repeat(SizeOf(emitted, 1), {WithShape(start, states.type().shape)}, advance)[0];
 }
 
-absl::StatusOr<Value> Build(const LossContext& context) {
+absl::StatusOr<Value> Ctc(const LossContext& context) {
   const Options& options = context.options;
   const Value given = context.prediction();
   const int64_t blank = options.blank.value_or(0);
@@ -108,7 +108,7 @@ absl::StatusOr<Value> Build(const LossContext& context) {
 }  // namespace
 
 LossKind CtcLossKind() {
-  return {LossType::kCtc, "ctc", {"blank", "ignore_index", "reduction"}, Build};
+  return {LossType::kCtc, "ctc", {"blank", "ignore_index", "reduction"}, Ctc};
 }
 
 }  // namespace onnxgrad

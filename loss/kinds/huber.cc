@@ -7,7 +7,7 @@
 namespace onnxgrad {
 namespace {
 
-absl::StatusOr<Value> Build(const LossContext& context) {
+absl::StatusOr<Value> Huber(const LossContext& context) {
   const double delta = context.options.delta.value_or(1);
   context.settings["delta"] = delta;
   ASSIGN_OR_RETURN(const Value target, context.Target("target"));
@@ -19,6 +19,6 @@ absl::StatusOr<Value> Build(const LossContext& context) {
 
 }  // namespace
 
-LossKind HuberLossKind() { return {LossType::kHuber, "huber", {"delta", "reduction"}, Build}; }
+LossKind HuberLossKind() { return {LossType::kHuber, "huber", {"delta", "reduction"}, Huber}; }
 
 }  // namespace onnxgrad

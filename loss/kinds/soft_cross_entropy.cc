@@ -9,7 +9,7 @@
 namespace onnxgrad {
 namespace {
 
-absl::StatusOr<Value> Build(const LossContext& context) {
+absl::StatusOr<Value> SoftCrossEntropy(const LossContext& context) {
   ASSIGN_OR_RETURN(const int64_t axis, context.ChooseClassAxis(/*over_sequences=*/false));
   ASSIGN_OR_RETURN(const Value given, context.Target("target"));
   const Value scores = Widen(context.RawScores(Activation::kSoftmax));
@@ -30,7 +30,7 @@ LossKind SoftCrossEntropyLossKind() {
   return {LossType::kSoftCrossEntropy,
           "soft-cross-entropy",
           {"class_axis", "label_smoothing", "reduction"},
-          Build};
+          SoftCrossEntropy};
 }
 
 }  // namespace onnxgrad

@@ -25,7 +25,7 @@ OptimizerState InitialState(Value parameter) {
   return state;
 }
 
-Value UpdateTensor(double weight_decay, TensorUpdate& t) {
+Value UpdateWithAdafactor(double weight_decay, TensorUpdate& t) {
   for (const auto& [name, square] : MeanSquares(t.gradient)) {
     t.state[name] = t.state[name] + (square - t.state[name]) * Pow(t.step, kDecayExponent);
   }
@@ -42,16 +42,17 @@ Value UpdateTensor(double weight_decay, TensorUpdate& t) {
   return decayed - direction * (rate / Max(RootMeanSquare(direction), 1));
 }
 
-absl::StatusOr<Optimizer> Make(const Options& options) {
+absl::StatusOr<Optimizer> MakeAdafactor(const Options& options) {
   const double decay = options.weight_decay.value_or(0);
-  return Optimizer{{InitialState, [decay](TensorUpdate& t) { return UpdateTensor(decay, t); }},
-                   {{"weight_decay", decay}}};
+  return Optimizer{
+      {InitialState, [decay](TensorUpdate& t) { return UpdateWithAdafactor(decay, t); }},
+      {{"weight_decay", decay}}};
 }
 
 }  // namespace
 
 OptimizerKind AdafactorOptimizerKind() {
-  return {OptimizerType::kAdafactor, "adafactor", {"weight_decay"}, Make};
+  return {OptimizerType::kAdafactor, "adafactor", {"weight_decay"}, MakeAdafactor};
 }
 
 }  // namespace onnxgrad

@@ -16,7 +16,7 @@ Value BiasCorrection(double beta, Value step) {
   return 2 * t / (1 + t);
 }
 
-Value UpdateTensor(const AdamWOptions& o, TensorUpdate& t) {
+Value UpdateWithAdamW(const AdamWOptions& o, TensorUpdate& t) {
   const auto [beta1, beta2] = o.betas;
   Value& first = t.state["exp_avg"];
   Value& second = t.state["exp_avg_sq"];
@@ -36,7 +36,7 @@ Value UpdateTensor(const AdamWOptions& o, TensorUpdate& t) {
   return moved - moved * decay;
 }
 
-Value OrtNode(Values inputs, Value signal, const AdamWOptions& options) {
+Value OrtAdamWNode(Values inputs, Value signal, const AdamWOptions& options) {
   const Attributes attributes = {{"alpha", options.betas.first},
                                  {"beta", options.betas.second},
                                  {"epsilon", options.eps},
@@ -49,7 +49,7 @@ Value OrtNode(Values inputs, Value signal, const AdamWOptions& options) {
                                                   {TensorType(DType::kBool, Shape{1})})[0];
 }
 
-absl::StatusOr<Optimizer> Make(const Options& options) {
+absl::StatusOr<Optimizer> MakeAdamW(const Options& options) {
   const bool as_torch = options.adamw_mode == AdamWMode::kTorch;
   if (as_torch && options.bias_correction == false) {
     // ONNX Runtime's kernel has no such variant.
@@ -66,9 +66,9 @@ absl::StatusOr<Optimizer> Make(const Options& options) {
     return OptimizerState{{"exp_avg", ZerosLike(p)}, {"exp_avg_sq", ZerosLike(p)}};
   };
   const auto ort_node = [o](const Values& inputs, Value signal) {
-    return OrtNode(inputs, signal, o);
+    return OrtAdamWNode(inputs, signal, o);
   };
-  return Optimizer{.rule = {initial_state, [o](TensorUpdate& t) { return UpdateTensor(o, t); }},
+  return Optimizer{.rule = {initial_state, [o](TensorUpdate& t) { return UpdateWithAdamW(o, t); }},
                    .settings = {{"mode", SpellingOf(o.mode)},
                                 {"betas", std::vector{o.betas.first, o.betas.second}},
                                 {"eps", o.eps},
@@ -83,15 +83,15 @@ absl::StatusOr<Optimizer> Make(const Options& options) {
 
 Value AdamWOptimizer(Value learning_rate, Value step, Value parameters, Value gradients,
                      Value first_moments, Value second_moments, const AdamWOptions& options) {
-  return OrtNode({learning_rate, step, parameters, gradients, first_moments, second_moments}, {},
-                 options);
+  return OrtAdamWNode({learning_rate, step, parameters, gradients, first_moments, second_moments},
+                      {}, options);
 }
 
 OptimizerKind AdamwOptimizerKind() {
   return {OptimizerType::kAdamW,
           "adamw",
           {"adamw_mode", "betas", "eps", "weight_decay", "bias_correction"},
-          Make};
+          MakeAdamW};
 }
 
 }  // namespace onnxgrad

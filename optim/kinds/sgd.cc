@@ -7,7 +7,7 @@
 namespace onnxgrad {
 namespace {
 
-Value OrtNode(Values inputs, Value signal) {
+Value OrtSgdNode(Values inputs, Value signal) {
   if (signal) inputs.push_back(signal);
   // The web runtime refuses this flag unless it is a scalar.
   return inputs[0].builder().CustomOp(kMicrosoftDomain, "SGDOptimizerV2",
@@ -15,7 +15,7 @@ Value OrtNode(Values inputs, Value signal) {
                                       {TensorType(DType::kBool, Shape())})[0];
 }
 
-absl::StatusOr<Optimizer> Make(const Options& options) {
+absl::StatusOr<Optimizer> MakeSgd(const Options& options) {
   const double momentum = options.momentum.value_or(0);
   const double decay = options.weight_decay.value_or(0);
   if (options.target == Target::kOrt && (momentum != 0 || decay != 0)) {
@@ -31,7 +31,7 @@ absl::StatusOr<Optimizer> Make(const Options& options) {
     return t.parameter - direction * t.learning_rate;
   };
   const auto ort_node = [](const Values& in, Value signal) {
-    return OrtNode({in[kOrtRate], in[kOrtParameters], in[kOrtGradients]}, signal);
+    return OrtSgdNode({in[kOrtRate], in[kOrtParameters], in[kOrtGradients]}, signal);
   };
   return Optimizer{.rule = {initial_state, update},
                    .settings = {{"momentum", momentum}, {"weight_decay", decay}},
@@ -43,11 +43,11 @@ absl::StatusOr<Optimizer> Make(const Options& options) {
 }  // namespace
 
 Value SgdOptimizer(Value learning_rate, Value parameters, Value gradients) {
-  return OrtNode({learning_rate, parameters, gradients}, {});
+  return OrtSgdNode({learning_rate, parameters, gradients}, {});
 }
 
 OptimizerKind SgdOptimizerKind() {
-  return {OptimizerType::kSgd, "sgd", {"momentum", "weight_decay"}, Make};
+  return {OptimizerType::kSgd, "sgd", {"momentum", "weight_decay"}, MakeSgd};
 }
 
 }  // namespace onnxgrad

@@ -78,7 +78,7 @@ void Unpack(const Node& node, ExportRecord& record) {
   if (end == product->output_size) modules = std::move(parts);
 }
 
-void Read(const ExportedFile& file, ExportRecord& record) {
+void ReadGenai(const ExportedFile& file, ExportRecord& record) {
   if (file.proto.producer_name() != "onnxruntime-genai") return;
   const std::string architecture = Architecture(file.folder);
   // These call their layers quite differently, or order the outputs of packed ones otherwise.
@@ -104,6 +104,6 @@ void Read(const ExportedFile& file, ExportRecord& record) {
 
 }  // namespace
 
-Exporter GenaiExporter() { return {Read}; }
+Exporter GenaiExporter() { return {ReadGenai}; }
 
 }  // namespace onnxgrad

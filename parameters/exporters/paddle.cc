@@ -9,7 +9,7 @@
 namespace onnxgrad {
 namespace {
 
-void Read(const ExportedFile& file, ExportRecord& record) {
+void ReadPaddle(const ExportedFile& file, ExportRecord& record) {
   for (const Initializer& initializer : file.model.initializers) {
     const std::string& name = initializer.value.def()->name;
     const std::string leaf = LeafOf(name);
@@ -24,6 +24,6 @@ void Read(const ExportedFile& file, ExportRecord& record) {
 
 }  // namespace
 
-Exporter PaddleExporter() { return {Read}; }
+Exporter PaddleExporter() { return {ReadPaddle}; }
 
 }  // namespace onnxgrad

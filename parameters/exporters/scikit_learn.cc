@@ -7,7 +7,7 @@
 namespace onnxgrad {
 namespace {
 
-void Read(const ExportedFile& file, ExportRecord& record) {
+void ReadScikitLearn(const ExportedFile& file, ExportRecord& record) {
   if (file.proto.producer_name() != "skl2onnx") return;
   for (const Initializer& initializer : file.model.initializers) {
     const std::string& name = initializer.value.def()->name;
@@ -18,6 +18,6 @@ void Read(const ExportedFile& file, ExportRecord& record) {
 
 }  // namespace
 
-Exporter ScikitLearnExporter() { return {Read}; }
+Exporter ScikitLearnExporter() { return {ReadScikitLearn}; }
 
 }  // namespace onnxgrad

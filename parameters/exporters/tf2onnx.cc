@@ -17,7 +17,7 @@ bool IsOneNumberRepeated(const Tensor& tensor) {
          elements.end();
 }
 
-void Read(const ExportedFile& file, ExportRecord& record) {
+void ReadTf2onnx(const ExportedFile& file, ExportRecord& record) {
   const bool is_tf2onnx = file.proto.producer_name() == "tf2onnx";
   // PyTorch's exporters leave traces, which their own readers follow.
   const auto is_copy = [](const Node* node) {
@@ -54,6 +54,6 @@ void Read(const ExportedFile& file, ExportRecord& record) {
 
 }  // namespace
 
-Exporter Tf2onnxExporter() { return {Read}; }
+Exporter Tf2onnxExporter() { return {ReadTf2onnx}; }
 
 }  // namespace onnxgrad

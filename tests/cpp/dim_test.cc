@@ -12,7 +12,7 @@
 namespace onnxgrad {
 namespace {
 
-Dim Parse(const std::string& text) { return ParseDim(text, Dim::Symbol); }
+Dim ParsedDim(const std::string& text) { return ParseDim(text, Dim::Symbol); }
 
 TEST(Dim, EqualExpressionsHaveOneForm) {
   for (const auto& [text, canonical] :
@@ -24,7 +24,7 @@ TEST(Dim, EqualExpressionsHaveOneForm) {
                                                         {"(a * b + a) // a", "b + 1"},
                                                         {"((h + 1) // 2 + 1) // 2", "(h + 3) // 4"},
                                                         {"(0 - 7) // 2", "-4"}}) {
-    EXPECT_EQ(Parse(text).ToString(), canonical);
+    EXPECT_EQ(ParsedDim(text).ToString(), canonical);
   }
 }
 
@@ -47,8 +47,9 @@ TEST(Dim, OverflowGrowthAndNonsenseAreUnknown) {
   const Dim a = Dim::Symbol("a");
   Dim power = a + Dim::Symbol("b");
   for (int i = 0; i < 100; ++i) power = power * power;
-  for (const Dim& dim : {Dim(kMost) + 1, a * kMost * 2, FloorDiv(a, 0), FloorDiv(-kMost - 1, -1),
-                         power, Parse("a +"), Parse("a b"), Parse(std::string(100000, '('))}) {
+  for (const Dim& dim :
+       {Dim(kMost) + 1, a * kMost * 2, FloorDiv(a, 0), FloorDiv(-kMost - 1, -1), power,
+        ParsedDim("a +"), ParsedDim("a b"), ParsedDim(std::string(100000, '('))}) {
     EXPECT_TRUE(dim.is_unknown()) << dim.ToString();
   }
 }

@@ -152,7 +152,8 @@ def test_grouped_attention_against_its_kernel(window, tmp_path):
     model = build_model(
         f"""g (float[batch, tokens, 64] x, int32[batch] last, int32 total) => (y) {{
             y, keys, values = com.microsoft.GroupQueryAttention<
-                num_heads=4, kv_num_heads=2, local_window_size={window}>(x, , , , , last, total) }}"""
+                num_heads=4, kv_num_heads=2, local_window_size={window}>(x, , , , , last, total)
+        }}"""
     )
     lengths = {"last": np.array([TOKENS - 1, 99], np.int32), "total": np.array(TOKENS, np.int32)}
     feeds = {"x": normal(2, TOKENS, 64), "target": normal(2, TOKENS, 32)} | lengths
@@ -221,7 +222,9 @@ def test_the_last_product_and_the_loss(form, flags, pinned, tmp_path):
     assert_same(results, plain.run(feeds))
 
     w = {name: torch.tensor(array, requires_grad=True) for name, array in HEAD_WEIGHTS.items()}
-    scores = HEAD_FORMS[form][1]((torch.tensor(feeds["x"]) @ w["first"]).tanh() @ w["head"], w["bias"])
+    scores = HEAD_FORMS[form][1](
+        (torch.tensor(feeds["x"]) @ w["first"]).tanh() @ w["head"], w["bias"]
+    )
     loss = functional.cross_entropy(
         scores[:, :-1].mT,
         torch.tensor(feeds["labels"][:, 1:]),
@@ -232,7 +235,9 @@ def test_the_last_product_and_the_loss(form, flags, pinned, tmp_path):
     assert_close(results.pop("loss"), loss.item())
     for name, gradient in results.items():
         expected = w[name.removesuffix("_grad")].grad
-        assert_close(gradient / expected.abs().max().item(), expected / expected.abs().max(), name=name)
+        assert_close(
+            gradient / expected.abs().max().item(), expected / expected.abs().max(), name=name
+        )
 
 
 def test_ignored_positions_are_skipped_and_wrong_labels_fail(tmp_path):
@@ -286,7 +291,10 @@ def test_a_large_packed_matrix_is_floats_a_tile_at_a_time(flat, tmp_path):
         shapes = map(declared_shape, artifacts.model(kind).graph.value_info)
         assert max(np.prod([d for d in s if isinstance(d, int)]) for s in shapes) < matrix.size / 2
     error = (feeds["x"] * artifacts.checkpoint["gain"]) @ matrix.T - feeds["target"]
-    expected = {"loss": np.sum(error**2), "gain_grad": (2 * error @ matrix * feeds["x"]).sum((0, 1))}
+    expected = {
+        "loss": np.sum(error**2),
+        "gain_grad": (2 * error @ matrix * feeds["x"]).sum((0, 1)),
+    }
     assert_same(artifacts.run(feeds), expected)
     assert_same(artifacts.run(feeds, "eval"), expected)
 

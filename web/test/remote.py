@@ -39,7 +39,12 @@ class Web:
 
     def create(self, folder, host="page", **options):
         options["url"] = f"{self._url}{folder.relative_to(self._folder)}"
-        return _Session(functools.partial(self._call, host, self._call(host, 0, "create", options)))
+        session = self._call(host, None, "create", options)
+        return _Session(functools.partial(self._call, host, session))
+
+    def run(self, model, feeds):
+        """Runs a ModelProto in the page, on onnxruntime-web alone. It ignores surplus feeds."""
+        return self._call("page", None, "run", model.SerializeToString(), feeds)
 
     def close(self):
         self._process.communicate()

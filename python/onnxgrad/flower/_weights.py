@@ -27,7 +27,8 @@ class Weights:
     def model(self, kind: str) -> Path:
         if kind not in self._manifest.models:
             raise ModelError(
-                f"{str(self._folder)!r} has no {kind} model. Generate it with --loss and --optimizer."
+                f"{str(self._folder)!r} has no {kind} model. "
+                "Generate it with --loss and --optimizer."
             )
         return self._folder / self._manifest.models[kind].file
 

@@ -1,4 +1,4 @@
-"""The Flower app of the tests. Node N trains on FOLDER/N.npz, and does as FOLDER/faults.json says."""
+"""The tests' Flower app. Node N trains on FOLDER/N.npz, and does as FOLDER/faults.json says."""
 
 import importlib.util
 import json

@@ -1,6 +1,7 @@
 // Carries out the calls of remote.py on a TrainingSession. Tensors and bytes travel as base64.
 
 import { Tensor, TrainingSession } from 'onnxgrad-web';
+import { InferenceSession } from 'onnxruntime-web';
 
 const STORAGE = {
   float32: Float32Array,
@@ -8,6 +9,8 @@ const STORAGE = {
   float16: Uint16Array,
   int64: BigInt64Array,
   int32: Int32Array,
+  int8: Int8Array,
+  uint8: Uint8Array,
   bool: Uint8Array,
 };
 const sessions = [];
@@ -27,13 +30,20 @@ function encode(_, value) {
   return { base64, type: value.type, dims: value.dims };
 }
 
+// The calls that belong to no TrainingSession.
+const functions = {
+  create: async (options) => sessions.push(await TrainingSession.create(options)) - 1,
+  async run(model, feeds) {
+    const session = await InferenceSession.create(model, { logSeverityLevel: 4 });
+    const inputs = Object.fromEntries(session.inputNames.map((name) => [name, feeds[name]]));
+    return session.run(inputs).finally(() => session.release());
+  },
+};
+
 export async function answer(line) {
   const { session, method, values } = JSON.parse(line, decode);
   try {
-    const result =
-      method === 'create'
-        ? sessions.push(await TrainingSession.create(...values)) - 1
-        : await sessions[session][method](...values);
+    const result = await (sessions[session] ?? functions)[method](...values);
     return JSON.stringify({ result }, encode);
   } catch (error) {
     return JSON.stringify({ error: `${error.message ?? error}` });
