@@ -9,13 +9,14 @@ from pathlib import Path
 import numpy as np
 import onnx.parser
 from bench import Bench
+from numpy.typing import NDArray
 from processes import Result, Unmeasured
 
 from onnxgrad import artifacts
 
 # Each network's input, and the shapes of its layers' weights in the layout of TensorFlow.js. All
 # but the last layer have a ReLU, and a convolution is followed by a MaxPool.
-NETWORKS = {
+NETWORKS: dict[str, tuple[list[int], list[tuple[int, ...]]]] = {
     "mlp": ([64, 784], [(784, 256), (256, 128), (128, 10)]),
     "cnn": ([32, 1, 28, 28], [(3, 3, 1, 16), (3, 3, 16, 32), (7 * 7 * 32, 10)]),
 }
@@ -27,7 +28,8 @@ def _write_network(name: str, folder: Path) -> None:
     """Writes the artifacts, and job.json with the same weights for TensorFlow.js."""
     rng = np.random.default_rng(0)
     input_shape, layers = NETWORKS[name]
-    lines, initializers, weights, x, channels = [], {}, [], "x", 1
+    initializers: dict[str, NDArray[np.float32]] = {}
+    lines, weights, x, channels = [], [], "x", 1
     for i, shape in enumerate(layers):
         weight = rng.normal(0, np.prod(shape[:-1]) ** -0.5, shape).astype(np.float32)
         bias = np.zeros(shape[-1], np.float32)

@@ -1,6 +1,7 @@
 #include "flags.h"
 
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <charconv>
 #include <iostream>
 #include <map>
@@ -182,9 +183,14 @@ std::variant<Request, ExitCode> ParseFlags(int argc, const char* const* argv) {
         throw CLI::Success();
       },
       "Lists how each operator is differentiated");
+  // CLI11 keeps the last word from a list option only for a MODEL that is required.
+  const bool adopts = std::any_of(argv + 1, argv + argc, [](std::string_view word) {
+    return word == "--adopt" || word.starts_with("--adopt=");
+  });
   app.add_option_function<std::string>(
          "MODEL", [&request](const std::string& path) { request.model = path; },
          "The forward model")
+      ->required(!adopts)
       ->type_name("FILE");
   ForEachOption([&](auto field, const OptionInfo& info) {
     if (info.flag != nullptr) AddFlag(app, info, request.options.*field, request.options);
@@ -195,7 +201,6 @@ std::variant<Request, ExitCode> ParseFlags(int argc, const char* const* argv) {
   for (int i = argc - 1; i > 0; --i) reversed_arguments.push_back(Shield(argv[i]));
   try {
     app.parse(reversed_arguments);
-    if (app.count("MODEL") == 0 && app.count("--adopt") == 0) throw CLI::RequiredError("MODEL");
   } catch (const CLI::Success& finished) {
     app.exit(finished);
     return ExitCode::kDone;

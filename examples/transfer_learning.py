@@ -31,7 +31,10 @@ BATCH_SIZE = 16
 MOST_TOKENS = 32
 WEIGHT_DECAY = 0.01
 # For each stage: its epochs, the head's rate, and what else trains.
-STAGES = ((3, 2e-2, []), (2, 2e-3, ["*layer.4.*", "*layer.5.*"]))
+STAGES: list[tuple[int, float, list[str]]] = [
+    (3, 2e-2, []),
+    (2, 2e-3, ["*layer.4.*", "*layer.5.*"]),
+]
 LAYERS_RATE_FACTOR = 0.1
 
 Example = tuple[str, int]

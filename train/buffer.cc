@@ -23,11 +23,19 @@ absl::StatusOr<size_t> SizeOf(DType dtype, const Ints& dims) {
 
 // Replaces each element by `change(element, index)`, with 16-bit floats as float32.
 template <typename T>
-void ChangeAll(const Buffer& buffer, const auto& change) {
-  using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
+void ChangeAll(const Buffer& buffer, Remainders& remainders, const auto& change) {
   T* const elements = reinterpret_cast<T*>(buffer.data);
-  for (size_t i = 0, count = buffer.size / sizeof(T); i < count; ++i)
-    elements[i] = T(change(static_cast<Wide>(elements[i]), i));
+  const size_t count = buffer.size / sizeof(T);
+  if constexpr (std::is_floating_point_v<T>) {
+    for (size_t i = 0; i < count; ++i) elements[i] = change(elements[i], i);
+  } else {
+    remainders.resize(count);
+    for (size_t i = 0; i < count; ++i) {
+      const float exact = change(static_cast<float>(elements[i]) + remainders[i], i);
+      elements[i] = T(exact);
+      remainders[i] = exact - static_cast<float>(elements[i]);
+    }
+  }
 }
 
 void VisitFloatType(DType dtype, const auto& visit) {
@@ -70,17 +78,18 @@ void Copy(const Buffer& from, const Buffer& to) {
   if (to.size > 0) std::memmove(to.data, from.data, to.size);
 }
 
-void Add(const Buffer& addend, const Buffer& total) {
+void Add(const Buffer& addend, const Buffer& total, Remainders& remainders) {
   VisitFloatType(total.dtype, [&]<typename T>(T) {
     const T* const addends = reinterpret_cast<const T*>(addend.data);
-    ChangeAll<T>(total,
+    ChangeAll<T>(total, remainders,
                  [addends]<typename Wide>(Wide x, size_t i) { return x + Wide(addends[i]); });
   });
 }
 
-void Scale(double factor, const Buffer& buffer) {
-  VisitFloatType(buffer.dtype, [&]<typename T>(T) {
-    ChangeAll<T>(buffer, [factor]<typename Wide>(Wide x, size_t) { return x * Wide(factor); });
+void Scale(double factor, const Buffer& total, Remainders& remainders) {
+  VisitFloatType(total.dtype, [&]<typename T>(T) {
+    ChangeAll<T>(total, remainders,
+                 [factor]<typename Wide>(Wide x, size_t) { return x * Wide(factor); });
   });
 }
 

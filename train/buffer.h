@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "base/tensor.h"
@@ -39,10 +40,14 @@ absl::StatusOr<Buffer> Zeros(DType dtype, Ints dims);
 
 absl::StatusOr<Buffer> ReadIntoBuffer(const Tensor& tensor);
 
-// These three take buffers of one size and type. The last two round each result to that type.
+// This and Add take buffers of one size and type.
 void Copy(const Buffer& from, const Buffer& to);
-void Add(const Buffer& addend, const Buffer& total);
-void Scale(double factor, const Buffer& buffer);
+
+// What rounding has cut off each element of a 16-bit total. Without it, a sum stalls after some
+// steps. Empty stands for zeros.
+using Remainders = std::vector<float>;
+void Add(const Buffer& addend, const Buffer& total, Remainders& remainders);
+void Scale(double factor, const Buffer& total, Remainders& remainders);
 
 // Whether a tensor of the type `given`, whose dims are numbers, is one of the type `declared`.
 bool Fits(const Type& given, const Type& declared);

@@ -96,8 +96,10 @@ absl::StatusOr<Outputs> Session::TrainStep(Inputs inputs) {
   }
   RETURN_IF_ERROR(BindTraining(overwrites_gradients_ ? gradients_ : addends_));
   ASSIGN_OR_RETURN(Outputs outputs, Run(*training_, inputs));
-  if (!overwrites_gradients_) {
-    for (const auto& [name, addend] : addends_) Add(addend, gradients_.at(name));
+  if (overwrites_gradients_) {
+    remainders_.clear();
+  } else {
+    for (const auto& [name, addend] : addends_) Add(addend, gradients_.at(name), remainders_[name]);
   }
   for (const auto& [name, next] : next_statistics_) Copy(next, state_->parameters.at(name).data);
   overwrites_gradients_ = false;
@@ -147,7 +149,8 @@ absl::Status Session::OptimizerStep(double gradient_scale) {
   }
   has_new_gradients_ = false;
   if (gradient_scale != 1) {
-    for (const auto& [name, gradient] : gradients_) Scale(gradient_scale, gradient);
+    for (const auto& [name, gradient] : gradients_)
+      Scale(gradient_scale, gradient, remainders_[name]);
   }
   return optimizer_->Step();
 }

@@ -70,6 +70,7 @@ class Session {
   Buffers gradients_;
   Buffers addends_;          // A second set, for the steps that add to the first.
   Buffers next_statistics_;  // A step may still read a statistic while it writes the next.
+  std::map<std::string, Remainders> remainders_;
   const Buffers* bound_gradients_ = nullptr;
   bool overwrites_gradients_ = true;
   bool has_new_gradients_ = false;

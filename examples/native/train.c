@@ -1,6 +1,7 @@
 // Teaches a small network the exclusive or, in plain C and without onnxruntime's headers.
 //
-//   generate-artifacts xor.onnxtxt -o out --target standard --loss mse
+//   python3 -c 'import onnx; onnx.save(onnx.load("xor.onnxtxt"), "xor.onnx")'
+//   generate-artifacts xor.onnx -o out --target standard --loss mse
 //   train_in_c path/to/libonnxruntime.so out out/checkpoint.safetensors trained.safetensors
 
 #include <onnxgrad/train.h>

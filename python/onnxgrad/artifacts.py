@@ -231,7 +231,8 @@ def _choose_optimizer(
         optimizer, build = None, optimizer
     elif isinstance(optimizer, Block):
         block = optimizer
-        if given := [name for name in fields if _core.OPTION_GROUPS[name] == "Optimizer"]:
+        given = [name for name, value in fields.items() if value is not False]
+        if given := [name for name in given if _core.OPTION_GROUPS[name] == "Optimizer"]:
             raise OptionError(
                 f"{given[0]} does not apply to an optimizer block. Set it in the block."
             )

@@ -101,7 +101,8 @@ check_cmake() {
   use_trainer prefix/bin/train-artifacts
   cmake -S examples/native -B outside-c -G Ninja "-DCMAKE_PREFIX_PATH=$scratch/prefix" >/dev/null
   cmake --build outside-c
-  prefix/bin/generate-artifacts examples/native/xor.onnxtxt -o xor --target standard --loss mse >/dev/null
+  python -c 'import onnx; onnx.save(onnx.load("examples/native/xor.onnxtxt"), "xor.onnx")'
+  prefix/bin/generate-artifacts xor.onnx -o xor --target standard --loss mse >/dev/null
   outside-c/train_in_c "$runtime" xor xor/checkpoint.safetensors trained.safetensors >/dev/null
 }
 

@@ -6,6 +6,10 @@ import pytest
 
 pytest.register_assert_rewrite("support", "peft_oracle")
 
+# Each core has a worker of its own. Threads that spin while they wait would slow all of them down.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.update(OMP_NUM_THREADS="1", ORT_INTRA_OP_NUM_THREADS="1")
+
 
 def pytest_sessionfinish(session):
     """Where ONNXGRAD_NO_SKIPS is set, as in CI, a skipped test is a failure."""

@@ -30,7 +30,7 @@ def test_digits_are_learned():
 
 
 def test_lora_follows_pytorch():
-    output = output_of(sys.executable, EXAMPLES / "lora.py")
+    output = output_of(sys.executable, EXAMPLES / "lora.py", "--model", "distilbert/distilgpt2")
     results = re.findall(r"^(\w+): loss (\S+) -> (\S+), at most (\S+) from", output, re.MULTILINE)
     targets = ["standard", "ort"] + (
         ["ort_native"] if os.environ.get("ONNXGRAD_ORT_PYTHON") else []

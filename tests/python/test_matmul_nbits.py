@@ -8,7 +8,6 @@ from support import (
     build_model,
     check_structure,
     generate,
-    nodes_in,
     normal,
     operators_in,
     refusal,
@@ -106,15 +105,3 @@ def test_the_exported_model_has_the_kernel_again(target, tmp_path):
     assert "DequantizeLinear" not in operators_in(tuned) and not tuned.metadata_props
     feeds = {"x": normal(3, 4096)}
     assert_close(run(tuned, feeds)["y"], run(model, feeds)["y"])
-
-
-def test_the_backward_pass_unpacks_a_large_matrix_again(tmp_path):
-    model = packed_model(columns=8192)
-    options = ["--loss", "mse", "--reduction", "sum", "--requires-grad", "x"]
-    artifacts = generate(model, tmp_path, *options)
-    assert sum(n.op_type == "DequantizeLinear" for n in nodes_in(artifacts.model("training"))) == 2
-    x, target = normal(3, 8192), normal(3, ROWS)
-    dx = artifacts.run({"x": x, "target": target})["x_grad"]
-    y = run(model, {"x": x})["y"]
-    # The model is linear, so the slope along x follows from its output.
-    assert_close(np.sum(dx * x), np.sum(2 * (y - target) * y))

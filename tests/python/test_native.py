@@ -312,7 +312,9 @@ def test_save_every_keeps_what_a_failed_run_reached(plain, tmp_path):
 
 
 def test_the_c_example_learns(tmp_path):
-    folder = generate(ROOT / "examples/native/xor.onnxtxt", tmp_path, "--loss", "mse").folder
+    folder = generate(
+        onnx.load(ROOT / "examples/native/xor.onnxtxt"), tmp_path, "--loss", "mse"
+    ).folder
     runtime = next(Path(onnxruntime.__file__).parent.glob("capi/libonnxruntime.so*"))
     files = [runtime, folder, folder / "checkpoint.safetensors", tmp_path / "trained"]
     output = subprocess.check_output([BUILD / "examples/native/train_in_c", *files], text=True)

@@ -3,6 +3,7 @@
 import _thread
 import inspect
 import pickle
+import signal
 import subprocess
 import sys
 import threading
@@ -56,7 +57,7 @@ def test_signature_is_onnxblocks():
     parameters = inspect.signature(generate_artifacts).parameters.values()
     positional = [(p.name, p.default) for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
     assert positional == [
-        ("model", inspect.Parameter.empty),
+        ("model", None),  # With adopt there is none.
         ("requires_grad", None),
         ("frozen_params", None),
         ("loss", None),
@@ -198,7 +199,7 @@ def test_ort_format(tmp_path):
     feeds = safetensors.numpy.load_file("checkpoint.safetensors")
     feeds |= {"x": normal(2, 4), "target": normal(2, 3)}
     assert_close(*(run(f"training_model.{kind}", feeds)["b_grad"] for kind in ("ort", "onnx")))
-    assert len(list(tmp_path.glob("*.ort"))) == 3
+    assert len(list(tmp_path.glob("*.ort"))) == 4
 
 
 @pytest.mark.parametrize("order", ["onnxgrad, onnxruntime", "onnxruntime, onnx, onnxgrad"])
@@ -222,6 +223,7 @@ def test_another_thread_can_interrupt(tmp_path):
     chain = "".join(f"t{i + 1} = Tanh(t{i})\n" for i in range(50_000))
     graph = f"g (float[4] x) => (float[4] y) {{ t0 = Mul(x, w)\n{chain} y = Round(t50000) }}"
     started = threading.Event()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
 
     @onnxgrad.gradient("", "Round")
     def announce(n):

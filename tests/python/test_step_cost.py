@@ -47,12 +47,12 @@ def stack(layer, layers, **weights):
     )
 
 
-def transformer(dropout=""):
+def transformer(dropout="", layers=6):
     layer = f"""@n = LayerNormalization(@x, @scale)  @t = Transpose(@q)  @a = MatMul(@n, @t)
         @k = Transpose<perm=[0, 2, 1]>(@n)  @s = MatMul(@a, @k)  @p = Softmax(@s)
         {dropout or "@d = Identity(@p)"}  @c = MatMul(@d, @n)  @h = MatMul(@c, @up)
         @g = Sigmoid(@h)  @e = Mul(@h, @g)  @y = Add(@x, @e)"""
-    return stack(layer, 6, scale=(WIDTH,), q=(WIDTH, WIDTH), up=(WIDTH, WIDTH))
+    return stack(layer, layers, scale=(WIDTH,), q=(WIDTH, WIDTH), up=(WIDTH, WIDTH))
 
 
 def perceptron():
@@ -135,7 +135,7 @@ def test_the_runtime_finishes_each_layers_gradients_before_the_next(tmp_path):
     assert layers == sorted(layers, reverse=True)
 
 
-@pytest.mark.parametrize("make", [transformer, perceptron])
+@pytest.mark.parametrize("make", [lambda: transformer(layers=9), perceptron])
 def test_recomputation_halves_the_memory_and_keeps_the_gradients(make, tmp_path):
     pinned = [*MEAN_SQUARE, "--dim", "batch=8", "sequence=1024"]
     plain, rebuilt = (
@@ -145,7 +145,7 @@ def test_recomputation_halves_the_memory_and_keeps_the_gradients(make, tmp_path)
     sizes = [measured_memory(plain), measured_memory(rebuilt)]
     assert sizes[1] < sizes[0] / 2
     for artifacts, size in zip((plain, rebuilt), sizes, strict=True):
-        assert size / 1.5 < estimate(artifacts) < 1.5 * size
+        assert estimate(artifacts) == pytest.approx(size, rel=0.25)
 
     expected = generate(make(), tmp_path / "kept", *MEAN_SQUARE).run(FEEDS)
     artifacts = generate(make(), tmp_path / "rebuilt", *MEAN_SQUARE, "--recompute")

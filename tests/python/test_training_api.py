@@ -2,6 +2,7 @@
 
 import gc
 import resource
+import shutil
 import signal
 
 import numpy as np
@@ -400,3 +401,23 @@ def test_a_provider_that_does_not_start_is_an_error(artifacts, monkeypatch):
     monkeypatch.setattr("onnxruntime.get_available_providers", lambda: providers)
     with pytest.raises(errors.OptionError, match="CUDAExecutionProvider failed to start"):
         load(artifacts, providers=[("CUDAExecutionProvider", {"device_id": 999})])
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_eval_works_after_its_files_are_gone(in_place, is_replaced, tmp_path):
+    def write(seed):
+        weights = {"frozen": normal(40, 40, seed=seed), "gain": normal(40)}
+        graph = "g (float[n, 40] x) => (float[n, 40] y) { h = MatMul(x, frozen) y = Mul(h, gain) }"
+        path = tmp_path / ("artifacts" if in_place else "") / "model.onnx"
+        path.parent.mkdir(exist_ok=True)
+        onnx.save(build_model(graph, weights), path, save_as_external_data=True, location="weights")
+        return generate(path, tmp_path, "--loss", "mse", "--requires-grad", "gain")
+
+    artifacts, x = write(0), normal(2, 40)
+    _, module, _ = artifacts.open()
+    shutil.rmtree(artifacts.folder)
+    if is_replaced:
+        write(1)
+    assert_close(module.predict(x), x @ normal(40, 40) * normal(40))
+    assert_close(module.eval()(x, x), module.train()(x, x))

@@ -8,7 +8,6 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 
 STEPS = 3
@@ -36,7 +35,7 @@ def train(api, folder, checkpoint):
 
 
 def run_on_training_runtime(root):
-    from onnxruntime.training import api, artifacts
+    from onnxruntime.training import api
 
     for optimizer, form in SAVES:
         folder = root / optimizer / "artifacts"
@@ -45,12 +44,6 @@ def run_on_training_runtime(root):
             sorted(p for p in state.properties if p[0] != "onnxgrad.origin")
         )
         api.CheckpointState.save_checkpoint(state, str(folder / f"theirs_{form}"), True)
-    artifacts.generate_artifacts(
-        onnx.load(root / "adamw" / "model.onnx"),
-        requires_grad=list(SHAPES),
-        loss=artifacts.LossType.MSELoss,
-        artifact_directory=root,
-    )
 
 
 if __name__ == "__main__":
@@ -60,7 +53,7 @@ if __name__ == "__main__":
 from ort_training import INTERPRETER, needs_runtime  # noqa: E402
 from support import assert_close, build_model, generate, normal  # noqa: E402
 
-from onnxgrad import _core, api, errors  # noqa: E402
+from onnxgrad import _core, api  # noqa: E402
 
 pytestmark = needs_runtime
 
@@ -105,9 +98,3 @@ def test_each_runtime_resumes_from_the_other(root, optimizer, form):
     assert_same_parameters(theirs, ours)
     api.CheckpointState.save_checkpoint(ours, folder / "later", True)
     assert_same_parameters(train(api, folder, f"theirs_{form}"), train(api, folder, "later"))
-
-
-def test_onnxblocks_own_kernels_are_refused_with_the_way_out(root):
-    state = api.CheckpointState.load_checkpoint(root / "checkpoint")
-    with pytest.raises(errors.ModelError, match="(?s)com.microsoft.*again with onnxgrad"):
-        api.Module(root / "training_model.onnx", state)

@@ -302,7 +302,7 @@ TEST_F(Trainer, RefusesDamagedAndForeignCheckpoints) {
   };
   EXPECT_ERROR(edit("\"shape\"", "\"shave\""), kOnnxgradDamaged, "damaged");
   EXPECT_ERROR(edit("\"F32\"", "\"I32\""), kOnnxgradFailedPrecondition, "'gain' as int32[4]");
-  EXPECT_ERROR(edit("\"mean\"", "\"meat\""), kOnnxgradFailedPrecondition, "lacks 'mean'");
+  EXPECT_ERROR(edit("\"mean\"", "\"meat\""), kOnnxgradDamaged, "names a missing tensor");
   EXPECT_ERROR(CheckpointState::LoadCheckpointFromBuffer({}), kOnnxgradDamaged, "checkpoint");
   const std::string before = Saved(state());
   EXPECT_ERROR(Open(state(), Released("standard-sgd")), kOnnxgradFailedPrecondition, "not fit");

@@ -1,6 +1,11 @@
 """Models as the user gives them: a file, or its bytes."""
 
-from collections.abc import Mapping
+import contextlib
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import onnx
@@ -55,14 +60,52 @@ def origin_of(model: ModelSource) -> str:
 
 def stored_by_manifest(model: ModelSource, roles: tuple[str, ...]) -> set[str]:
     """The models of version 0.1 do not say which inputs a checkpoint must supply, but this does."""
+    manifest = _manifest_of(model, "training")
+    inputs = manifest.models["training"].inputs if manifest else []
+    return {port.name for port in inputs if port.role in roles}
+
+
+class HeldEvalModel:
+    """Keeps the model's files open, so that it still loads after they are deleted or replaced."""
+
+    def __init__(self, source: ModelSource) -> None:
+        self.source, paths = source, []
+        if isinstance(source, Path):
+            paths = [source, *source.parent.glob("*frozen_weights.data")]
+            if manifest := _manifest_of(source, "eval"):
+                paths += [source.parent / file.name for file in manifest.referenced_files]
+        closer = contextlib.ExitStack()
+        weakref.finalize(self, closer.close)
+        self._files = {p: closer.enter_context(p.open("rb")) for p in paths if p.is_file()}
+
+    @contextlib.contextmanager
+    def as_it_was(self) -> Iterator[ModelSource]:
+        if isinstance(self.source, bytes) or all(
+            path.exists() and os.path.samestat(path.stat(), os.fstat(file.fileno()))
+            for path, file in self._files.items()
+        ):
+            yield self.source
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            for path, file in self._files.items():
+                copy = folder / path.relative_to(self.source.parent)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                file.seek(0)
+                with copy.open("wb") as target:
+                    shutil.copyfileobj(file, target)
+            yield Path(folder, self.source.name)
+
+
+def _manifest_of(model: ModelSource, kind: str) -> _core.Manifest | None:
+    """The one beside the model, if it lists it."""
     if not isinstance(model, Path):
-        return set()
+        return None
     try:
-        name = model.name.removesuffix("training_model.onnx") + "manifest.json"
-        listed = _core.read_manifest(model.with_name(name)).models["training"]
-    except (Error, ValueError):
-        return set()
-    return {p.name for p in listed.inputs if p.role in roles and listed.file == model.name}
+        name = model.name.removesuffix(f"{kind}_model.onnx") + "manifest.json"
+        manifest = _core.read_manifest(model.with_name(name))
+        return manifest if manifest.models[kind].file == model.name else None
+    except (Error, ValueError, KeyError):
+        return None
 
 
 def _serialized(model: onnx.ModelProto, remedy: str) -> bytes:

@@ -23,7 +23,7 @@ from onnxgrad.api._session import (
     providers_for,
     signature_of,
 )
-from onnxgrad.api._sources import Content, as_source, origin_of, stored_by_manifest
+from onnxgrad.api._sources import Content, HeldEvalModel, as_source, origin_of, stored_by_manifest
 from onnxgrad.api.checkpoint_state import CheckpointState
 from onnxgrad.api.parameters import Parameter
 from onnxgrad.errors import CheckpointWarning, ModelError, OptionError
@@ -89,10 +89,11 @@ class Module:
         self._train_steps = 0
         self._is_loaded = False
 
-        self._eval_source = None
+        self._eval_model = None
         if eval_model_uri is not None:
-            self._eval_source = as_source("eval_model_uri", eval_model_uri, self._external_data)
-            if origin_of(self._eval_source) != metadata_of(self._session, _core.ORIGIN_KEY):
+            source = as_source("eval_model_uri", eval_model_uri, self._external_data)
+            self._eval_model = HeldEvalModel(source)
+            if origin_of(source) != metadata_of(self._session, _core.ORIGIN_KEY):
                 raise ModelError(
                     "eval_model_uri has other frozen weights or adapters than train_model_uri. "
                     "Give the two models of one set of artifacts."
@@ -178,7 +179,7 @@ class Module:
         self, inference_model_uri: StrPath, graph_output_names: Iterable[str]
     ) -> None:
         """Writes the part of the eval model that computes these tensors, with today's weights."""
-        if not isinstance(self._eval_source, Path):
+        if self._eval_model is None or not isinstance(self._eval_model.source, Path):
             raise OptionError(
                 "exporting needs the eval model. Pass its path as eval_model_uri to the Module."
             )
@@ -189,7 +190,9 @@ class Module:
         options = _core.ExportOptions()
         assign(options, output_names=names)
         path = as_path("inference_model_uri", inference_model_uri)
-        report = _core.export_model(self._eval_source, path, options, self._state._as_stored())
+        report = _core.export_model(
+            self._eval_model.source, path, options, self._state._as_stored()
+        )
         for warning in report.warnings:
             warnings.warn(warning, CheckpointWarning, stacklevel=2)
 
@@ -243,9 +246,10 @@ class Module:
         return self._open_eval_model("predict", predicts=True)
 
     def _open_eval_model(self, purpose: str, predicts: bool) -> BoundModel:
-        if self._eval_source is None:
+        if self._eval_model is None:
             raise OptionError(f"{purpose} needs the eval model. Pass eval_model_uri to the Module.")
-        session = open_session(self._eval_source, self._options, self._providers, (), predicts)
+        with self._eval_model.as_it_was() as source:
+            session = open_session(source, self._options, self._providers, (), predicts)
         weights = {p.name: _allocated(p._data) for p in self._find_parameters(session)}
         return BoundModel(session, weights, {})
 

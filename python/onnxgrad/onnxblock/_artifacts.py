@@ -12,7 +12,7 @@ from onnxgrad import _core
 from onnxgrad._arguments import StrPath, as_path, wrong_type
 from onnxgrad.errors import FileAccessError, InvalidFileError, ModelError
 from onnxgrad.onnxblock import _graph
-from onnxgrad.onnxblock.blocks import Block
+from onnxgrad.onnxblock.blocks import _NEW_LAYER_KEY, Block
 from onnxgrad.onnxblock.loss.loss import _Loss
 from onnxgrad.onnxblock.model_accessor import ModelAccessor, editing, empty_model
 from onnxgrad.onnxblock.onnxblock import TrainingBlock
@@ -66,8 +66,8 @@ def _make_constants(graph: onnx.GraphProto, own_weights: set[str]) -> None:
     """Keeps the loss's own tensors, such as class weights, from being trained by default."""
     for index in reversed(range(len(graph.initializer))):
         name = graph.initializer[index].name
-
-        if name not in own_weights and not name.startswith("onnx::linear."):
+        marks = [entry.key for entry in graph.initializer[index].metadata_props]
+        if name not in own_weights and _NEW_LAYER_KEY not in marks:
             tensor = graph.initializer.pop(index)
             graph.node.insert(0, helper.make_node("Constant", [], [name], value=tensor))
 
