@@ -20,7 +20,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr char kGenerateAgain[] =
-    " Generate the artifacts from the forward model, and load this checkpoint into them.";
+    " Generate the artifacts from the forward model, and take this checkpoint over with "
+    "CheckpointState.load_from.";
 
 absl::Status Misfit(const auto&... cause) {
   return Refusal("the checkpoint does not fit the artifacts: ", cause...,
@@ -152,6 +153,7 @@ class Adoption {
     for (Port& port : g_.graphs.training.inputs) {
       if (!set_.manifest && !needed.contains(port.value.def())) port.role = Role::kLossInput;
     }
+    if (!set_.manifest) WarnOfDoubtfulOutputs(names, needed);
     for (const Port& port : evaluation.inputs) {
       if (!IsStored(port) &&
           std::ranges::count(g_.graphs.training.inputs, port.name, &Port::name) == 0)
@@ -160,6 +162,22 @@ class Adoption {
     }
     evaluation.inputs = g_.graphs.training.inputs;
     return absl::OkStatus();
+  }
+
+  // onnxblock does not record where the network ends and the loss begins.
+  void WarnOfDoubtfulOutputs(const std::vector<std::string>& names, const ValueSet& needed) {
+    std::vector<std::string> unused;
+    for (const Value weight : g_.graphs.parameters.trainable) {
+      if (!needed.contains(weight.def())) unused.push_back(weight.def()->name);
+    }
+    const bool has_labels =
+        std::ranges::count(g_.graphs.training.inputs, Role::kLossInput, &Port::role) > 0;
+    if (unused.empty() && has_labels) return;
+    g_.report.warnings.push_back(
+        Text("predictions and the export give ", QuoteAll(names),
+             unused.empty() ? ", which may be part of the loss"
+                            : Text(", without the trained ", QuoteAll(unused, 3)),
+             ". For other tensors, give `onnxgrad export` --output-name."));
   }
 
   void TakeManifest() {
@@ -201,7 +219,8 @@ class Adoption {
 
   absl::Status TakeCheckpoint() {
     const std::string origin = g_.files.front()->metadata()[kOriginKey];
-    ASSIGN_OR_RETURN(g_.report.warnings, CheckOrigin(checkpoint_, origin, used_));
+    ASSIGN_OR_RETURN(const auto warnings, CheckOrigin(checkpoint_, origin, used_));
+    g_.report.warnings.insert(g_.report.warnings.end(), warnings.begin(), warnings.end());
     ASSIGN_OR_RETURN(const auto fingerprints, FrozenFingerprints(origin));
     const Parameters& parameters = g_.graphs.parameters;
     std::vector<StoredTensor> frozen;

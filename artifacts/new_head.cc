@@ -89,7 +89,9 @@ absl::Status AddNewHead(Generation& g) {
   if (!options.new_head) return absl::OkStatus();
   ImportedModel& model = g.model;
   ASSIGN_OR_RETURN(const Footing footing, ChooseFooting(model, options.head_input));
-  const Value x = footing.features;
+  const Arena::Origin origin(g.arena, "new_head", [] { return std::string("--new-head"); });
+  const int64_t example_axis = ExampleAxis(footing.features, model.inputs);
+  const Value x = ExamplesFirst(footing.features, example_axis);
   Pooling pooling = ChoosePooling(x, options.pool, model.inputs, g.report.warnings);
   if (footing.replaced && footing.replaced.rank() == 2) pooling.feature_axis = x.rank() - 1;
   const int64_t inputs = x.dim(pooling.feature_axis).constant().value_or(0);
@@ -105,13 +107,18 @@ absl::Status AddNewHead(Generation& g) {
     g.report.warnings.push_back(Text("the new head scores each position of ", Describe(x),
                                      ". For one label per example, give --pool mean."));
   }
+  if (options.head_input.empty() && (inputs == 1 || FindProbabilities(footing.features))) {
+    g.report.warnings.push_back(
+        Text("the new head stands on ", inputs == 1 ? "one feature of " : "the probabilities ",
+             Describe(footing.features), ", from which it can learn little. Name an earlier ",
+             "tensor with --head-input; `onnxgrad inspect` lists some."));
+  }
 
   std::string name;  // Stays empty for a tensor within a function.
   for (const std::string& candidate : model.names()) {
-    if (Identical(model.values.at(candidate), x)) name = candidate;
+    if (Identical(model.values.at(candidate), footing.features)) name = candidate;
   }
-  RETURN_IF_ERROR(CutAt(x, model));
-  const Arena::Origin origin(g.arena, "new_head", [] { return std::string("--new-head"); });
+  RETURN_IF_ERROR(CutAt(footing.features, model));
   Start start = StartOfLayer(inputs);
   start.seed = options.seed;
   const auto parameter = [&](const char* label, const Ints& dims) {
@@ -129,14 +136,13 @@ absl::Status AddNewHead(Generation& g) {
   model.declared_outputs = {TensorType(logits.dtype(), declared)};
 
   const std::string pool = pooling.pool ? SpellingOf(*pooling.pool) : "";
-  g.manifest.head = {{"classes", *options.new_head},
-                     {"input", name},
-                     {"feature_axis", pooling.feature_axis},
-                     {"pool", pool},
-                     {"mask", pooling.mask_name},
-                     {"seed", options.seed.value_or(0)}};
+  g.manifest.head = {
+      {"classes", *options.new_head},         {"input", name}, {"example_axis", example_axis},
+      {"feature_axis", pooling.feature_axis}, {"pool", pool},  {"mask", pooling.mask_name},
+      {"seed", options.seed.value_or(0)}};
   g.report.head_note =
       Text(inputs, " features on axis ", pooling.feature_axis, " of ", Describe(x),
+           example_axis == 0 ? "" : ", with the examples moved before the time",
            pool.empty() ? "" : Text(", pooled by ", pool),
            pooling.mask ? Text(" under ", Quote(pooling.mask_name)) : "",
            footing.replaced ? Text(", in place of ", g.record.Label(footing.replaced)) : "");

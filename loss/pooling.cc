@@ -11,8 +11,8 @@
 namespace onnxgrad {
 namespace {
 
-// The layer that made `x` tells. Without one, ONNX has tokens first and pixels last.
-int64_t FeatureAxis(Value x) {
+// As the layer that made `x` tells.
+std::optional<int64_t> FeatureAxis(Value x) {
   const int64_t last = x.rank() - 1;
   for (const Node* node = Producer(x); node != nullptr;) {
     const std::string& op = node->op_type;
@@ -33,16 +33,44 @@ int64_t FeatureAxis(Value x) {
     }
     node = Producer(*source);
   }
-  return last == 2 ? last : 1;
+  return std::nullopt;
+}
+
+// The one axis beside the first that has several elements.
+std::optional<int64_t> OnlyLongAxis(Value x) {
+  for (int64_t axis = 1; axis < x.rank(); ++axis) {
+    const int64_t size = x.dim(axis).constant().value_or(0);
+    if (size > 1 && Product(std::span(x.shape()).subspan(1)).Is(size)) return axis;
+  }
+  return std::nullopt;
 }
 
 }  // namespace
 
+int64_t ExampleAxis(Value x, const Ports& inputs) {
+  if (!x.has_rank() || x.rank() < 3) return 0;
+  const auto is_named_batch = [](const Dim& dim) {
+    return absl::StrContains(absl::AsciiStrToLower(dim.ToString()), "batch");
+  };
+  if (is_named_batch(x.dim(0)) || is_named_batch(x.dim(1))) return is_named_batch(x.dim(0)) ? 0 : 1;
+  const auto first = std::ranges::find_if(
+      inputs, [](const Port& port) { return port.value.has_rank() && port.value.rank() > 1; });
+  if (first == inputs.end()) return 0;
+  const Dim batch = first->value.dim(0);
+  return !Same(x.dim(0), batch) && Same(x.dim(1), batch) ? 1 : 0;
+}
+
+Value ExamplesFirst(Value x, int64_t example_axis) {
+  return example_axis == 0 ? x : MoveAxis(x, example_axis, 0);
+}
+
 Pooling ChoosePooling(Value features, std::optional<Pool> pool, const Ports& inputs,
                       std::vector<std::string>& warnings) {
-  Pooling pooling{FeatureAxis(features), features.rank() > 2 ? pool : std::nullopt};
-  if (features.rank() > 3 && Product(std::span(features.shape()).subspan(2)).Is(1))
-    return {1, Pool::kMean};
+  if (const std::optional<int64_t> axis = OnlyLongAxis(features); axis && features.rank() > 3)
+    return {*axis, Pool::kMean};
+  // Where no layer tells, ONNX has tokens first and pixels last.
+  const int64_t usual = OnlyLongAxis(features).value_or(features.rank() == 3 ? 2 : 1);
+  Pooling pooling{FeatureAxis(features).value_or(usual), features.rank() > 2 ? pool : std::nullopt};
   if (features.rank() != 3 || pool != Pool::kMean) return pooling;
   const Dim tokens = features.dim(3 - pooling.feature_axis);
   for (const Port& input : inputs) {

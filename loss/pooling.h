@@ -19,7 +19,12 @@ struct Pooling {
   Value mask;
 };
 
-// `features` has at least two axes, and the examples on the first. `inputs` are the model's.
+// 1 for a tensor [time, batch, ...], as recurrent layers give it, and else 0. `inputs` are the
+// model's.
+int64_t ExampleAxis(Value x, const Ports& inputs);
+Value ExamplesFirst(Value x, int64_t example_axis);
+
+// `features` has at least two axes, and the examples on the first.
 Pooling ChoosePooling(Value features, std::optional<Pool> pool, const Ports& inputs,
                       std::vector<std::string>& warnings);
 

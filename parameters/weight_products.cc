@@ -108,6 +108,16 @@ Value PassedOn(const Node& node) {
     const Node* cap = node.Is("Mul") ? ProducerIf(operand, "Tanh") : nullptr;
     return cap == nullptr ? operand : cap->inputs[0];
   }
+  if (node.Is("Sub")) {  // A softmax that is spelled out takes the largest score off first.
+    const Node* largest = Producer(n.x(1));
+    while (largest != nullptr &&
+           IsOneOf(largest->op_type, {"Expand", "Max", "Reshape", "Unsqueeze"})) {
+      const auto computed = std::ranges::find_if(
+          largest->inputs, [](Value x) { return Producer(x) != nullptr && !x.constant_scalar(); });
+      largest = computed == largest->inputs.end() ? nullptr : Producer(*computed);
+    }
+    return largest != nullptr && largest->Is("ReduceMax") ? n.x(0) : Value();
+  }
   // Heads of attention, on their way to a cache, have four axes.
   const bool passes =
       (node.Is("Transpose") && n.y().has_rank() && n.y().rank() < 4) ||

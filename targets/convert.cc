@@ -27,7 +27,7 @@ bool NeedsConversion(onnx::ModelProto& model) {
             AllExpansions().contains({node.domain(), node.op_type()}));
   };
   return IsOrtOptimizerModel(model.graph()) ||
-         std::ranges::any_of(model.graph().node(), is_for_training) || DropStatisticsOutputs(model);
+         std::ranges::any_of(model.graph().node(), is_for_training) || MendOnnxblockModel(model);
 }
 
 // Target `ort` has none of the ports that are added here, so the user may have taken their names.

@@ -145,7 +145,7 @@ absl::StatusOr<Network> ReadNetwork(Arena& arena, const ModelFile::Ptr& file,
                                     const ImportOptions& options) {
   const bool is_onnxblock = IsOnnxblockTrainingModel(file->proto());
   if (is_onnxblock) RETURN_IF_ERROR(CutOffBackwardPass(file->mutable_proto()));
-  DropStatisticsOutputs(file->mutable_proto());
+  MendOnnxblockModel(file->mutable_proto());
   Network network;
   ASSIGN_OR_RETURN(network.source, ImportModel(arena, file, options));
   Model& model = network.model = {"converted", network.source.inputs, network.source.outputs};

@@ -22,6 +22,31 @@ void RestoreOperator(onnx::NodeProto& node) {
   node.clear_domain();
 }
 
+// No runtime loads an eval model whose BatchNormalization has the outputs of training mode.
+bool DropStatisticsOutputs(onnx::NodeProto& node, const std::set<std::string>& used) {
+  const auto trains = [](const onnx::AttributeProto& attribute) {
+    return attribute.name() == "training_mode" && attribute.i() != 0;
+  };
+  if (node.op_type() != "BatchNormalization" || std::ranges::any_of(node.attribute(), trains))
+    return false;
+  const int before = node.output_size();
+  while (node.output_size() > 1 && !used.contains(*node.output().rbegin()))
+    node.mutable_output()->RemoveLast();
+  return node.output_size() < before;
+}
+
+// onnxruntime-training's kernel has this default, which ONNX lacks.
+bool IgnoreMinusOne(onnx::NodeProto& node) {
+  if (node.op_type() != "SoftmaxCrossEntropyLoss" ||
+      std::ranges::count(node.attribute(), "ignore_index", &onnx::AttributeProto::name) > 0)
+    return false;
+  onnx::AttributeProto& ignored = *node.add_attribute();
+  ignored.set_name("ignore_index");
+  ignored.set_type(onnx::AttributeProto::INT);
+  ignored.set_i(-1);
+  return true;
+}
+
 // The blocks name their nodes "onnx::Sub::7".
 bool IsOfBlock(const onnx::NodeProto& node) {
   return node.name().starts_with("onnx::") && absl::StrContains(node.name().substr(6), "::");
@@ -46,33 +71,36 @@ absl::Status CutOffBackwardPass(onnx::ModelProto& model) {
   return absl::OkStatus();
 }
 
-bool DropStatisticsOutputs(onnx::ModelProto& model) {
+bool MendOnnxblockModel(onnx::ModelProto& model) {
   if (model.producer_name() == "onnxgrad") return false;
   const std::set<std::string> used = NamesInUse(model);
-  bool dropped = false;
-  for (onnx::NodeProto& node : *model.mutable_graph()->mutable_node()) {
-    const auto trains = [](const onnx::AttributeProto& attribute) {
-      return attribute.name() == "training_mode" && attribute.i() != 0;
-    };
-    if (node.op_type() != "BatchNormalization" || std::ranges::any_of(node.attribute(), trains))
-      continue;
-    while (node.output_size() > 1 && !used.contains(*node.output().rbegin())) {
-      node.mutable_output()->RemoveLast();
-      dropped = true;
-    }
-  }
-  return dropped;
+  bool has_changed = false;
+  for (onnx::NodeProto& node : *model.mutable_graph()->mutable_node())
+    has_changed |= DropStatisticsOutputs(node, used) || IgnoreMinusOne(node);
+  return has_changed;
 }
 
 std::vector<std::string> OutputsBeforeLoss(const onnx::GraphProto& graph) {
+  // A blocks.Linear is a layer of the network, and so is all that leads to one.
+  std::set<std::string> before_layers;
   std::set<std::string> of_network;
+  std::set<const onnx::NodeProto*> of_loss;
+  for (auto node = graph.node().rbegin(); node != graph.node().rend(); ++node) {
+    const bool is_layer = (node->op_type() == "Gemm" && node->input_size() > 1 &&
+                           node->input(1).starts_with("onnx::linear.")) ||
+                          (node->output_size() > 0 && before_layers.contains(node->output(0)));
+    if (is_layer) before_layers.insert(node->input().begin(), node->input().end());
+    if (IsOfBlock(*node) && !is_layer) {
+      of_loss.insert(&*node);
+    } else {
+      of_network.insert(node->output().begin(), node->output().end());
+    }
+  }
   std::vector<std::string> names;
   for (const onnx::NodeProto& node : graph.node()) {
-    if (!IsOfBlock(node)) of_network.insert(node.output().begin(), node.output().end());
-  }
-  for (const onnx::NodeProto& node : graph.node()) {
     for (const std::string& input : node.input()) {
-      if (IsOfBlock(node) && !input.empty() && of_network.erase(input) > 0) names.push_back(input);
+      if (of_loss.contains(&node) && !input.empty() && of_network.erase(input) > 0)
+        names.push_back(input);
     }
   }
   if (!names.empty()) return names;

@@ -17,11 +17,11 @@ bool IsOnnxblockTrainingModel(const onnx::ModelProto& model);
 // Leaves the forward pass and the loss, in ordinary operators. All inputs stay.
 absl::Status CutOffBackwardPass(onnx::ModelProto& model);
 
-// No runtime loads its eval models while a BatchNormalization has the outputs of training mode.
-// Returns whether one had.
-bool DropStatisticsOutputs(onnx::ModelProto& model);
+// Makes one of its models mean to any runtime what it means to its own. Returns whether it changed.
+bool MendOnnxblockModel(onnx::ModelProto& model);
 
-// The tensors of the network that its loss reads, or else the graph's outputs.
+// The tensors that its loss reads from the network or from added layers, or else the graph's
+// outputs.
 std::vector<std::string> OutputsBeforeLoss(const onnx::GraphProto& graph);
 
 }  // namespace onnxgrad

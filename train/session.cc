@@ -11,7 +11,8 @@ namespace {
 
 absl::Status Misfit(const auto&... cause) {
   return Refusal("the checkpoint does not fit the model: ", cause...,
-                 ". Load one of these artifacts.");
+                 ". Load one of these artifacts. For a warm start, give train-artifacts "
+                 "--load-from, or update the parameters one by one.");
 }
 
 // Zeros for each of the model's outputs that has this role.

@@ -9,6 +9,7 @@
 #include "artifacts/export/original.h"
 #include "artifacts/export/peft.h"
 #include "artifacts/export/trained_weights.h"
+#include "targets/onnxblock.h"
 
 namespace onnxgrad {
 namespace {
@@ -90,6 +91,7 @@ absl::StatusOr<ExportReport> ExportModel(const fs::path& artifacts, const fs::pa
       return BadOption(Quote(output), " is a folder. Give a file's path.");
     ASSIGN_OR_RETURN(job.set, FindArtifacts(artifacts, options.prefix));
     ASSIGN_OR_RETURN(job.eval_file, ModelFile::Open(job.set.eval_model));
+    MendOnnxblockModel(job.eval_file->mutable_proto());
     RETURN_IF_ERROR(LoadWeights(job));
     ASSIGN_OR_RETURN(settled.model, KeepOriginalIfReplaced(job, output));
     return Export(job, output);

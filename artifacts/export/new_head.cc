@@ -41,7 +41,8 @@ absl::StatusOr<Port> AppendHead(const ExportJob& job, const Ports& inputs, Edito
   }
   const auto head = [&](const Values& values) {
     if (inputs.size() > 1) pooling.mask = values[1];
-    return ApplyHead(values[0], pooling, values.end()[-2], values.back());
+    const Value features = ExamplesFirst(values[0], HeadSetting<int64_t>(job, "example_axis"));
+    return ApplyHead(features, pooling, values.end()[-2], values.back());
   };
   ASSIGN_OR_RETURN(Type type, editor.AppendBlock(operands, head, "new_head/", kHeadOutput));
   onnx::GraphProto& graph = *editor.file().mutable_proto().mutable_graph();

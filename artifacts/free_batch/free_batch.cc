@@ -25,6 +25,7 @@ struct Batch {
   std::string input;  // The first one.
   std::string name = "batch";
   int64_t old_size = 1;
+  bool was_fixed = true;
   std::set<std::string> inputs;
 };
 
@@ -39,6 +40,7 @@ absl::StatusOr<Batch> FreeInputs(onnx::GraphProto& graph) {
     if (batch.input.empty()) {
       batch.input = input.name();
       batch.old_size = std::max<int64_t>(dim.dim_value(), 1);
+      batch.was_fixed = dim.dim_value() > 0;
       if (!dim.dim_param().empty()) batch.name = dim.dim_param();
     } else if (dim.dim_param() != batch.name && (rank == 1 || dim.dim_value() != batch.old_size)) {
       continue;
@@ -221,21 +223,22 @@ absl::Status EndAt(const std::string& name, onnx::ModelProto& model) {
 }  // namespace
 
 absl::Status FreeBatch(const ModelFile::Ptr& file, const std::string& head_input) {
-  constexpr char kRemedy[] =
-      " Export the model with a dynamic batch axis, or leave out --free-batch and accumulate "
-      "gradients over single batches.";
   onnx::ModelProto& model = file->mutable_proto();
   RETURN_IF_ERROR(EndAt(head_input, model));
   ASSIGN_OR_RETURN(const Batch batch, FreeInputs(*model.mutable_graph()));
+  const char* remedy = batch.was_fixed
+                           ? "Export the model with a dynamic batch axis, or leave out "
+                             "--free-batch and accumulate gradients over single batches."
+                           : "The model declares no fixed batch, so leave out --free-batch.";
   Reader reader(file, batch);
   const absl::StatusOr<ImportedModel> read = reader.Read();
-  if (!read.ok()) return Refusal("--free-batch: ", read.status().message(), "\n", kRemedy + 1);
+  if (!read.ok()) return Refusal("--free-batch: ", read.status().message(), "\n", remedy);
 
   for (int i = 0; i < std::ssize(read->outputs); ++i) {
     const Value output = read->outputs[i].value;
     if (const Node* culprit = reader.tracker().Culprit(output)) {
       return Refusal("--free-batch: ", Describe(*culprit),
-                     " cannot be shown to keep the examples of a batch apart.", kRemedy);
+                     " cannot be shown to keep the examples of a batch apart. ", remedy);
     }
     const Examples* examples = reader.tracker().Find(output);
     onnx::TypeProto& type = *model.mutable_graph()->mutable_output(i)->mutable_type();

@@ -25,6 +25,7 @@ usage: train-artifacts FOLDER --data FILE --batch-size N --steps N -o FILE [OPTI
   -o, --output FILE    the checkpoint to write. It holds the optimizer's state
   --learning-rate X    default: the checkpoint's, or else 0.001
   --checkpoint FILE    goes on from it, with the next batch. Default: the set's own
+  --load-from FILE     a warm start: takes the tensors of that checkpoint that fit this set
   --shuffle SEED       takes the examples in another order in each pass
   --save-every N       also writes the checkpoint after each N steps
   --threads N          default: one for each core
@@ -68,6 +69,7 @@ std::vector<Flag> FlagsOf(TrainRequest& request) {
           CountFlag("steps", request.steps, /*required=*/true),
           {"learning-rate", "a finite number from 0 up", parse_rate},
           TextFlag("checkpoint", request.checkpoint),
+          TextFlag("load-from", request.load_from),
           {"shuffle", "a whole number from 0 up", parse_seed},
           CountFlag("save-every", request.save_every),
           CountFlag("threads", request.threads),

@@ -16,6 +16,7 @@ struct TrainRequest {
   std::string prefix;
   std::string data;
   std::string checkpoint;  // Empty for the set's own.
+  std::string load_from;
   std::string output;
   std::string runtime;  // Empty for the installed one.
   int64_t batch_size = 0;

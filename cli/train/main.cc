@@ -7,6 +7,7 @@
 #include <csignal>
 #include <iostream>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
 #include "base/limits.h"
 #include "base/output_folder.h"
@@ -115,6 +116,24 @@ absl::StatusOr<double> MeanOf(const OnnxgradTensor& view) {
   return sum / static_cast<double>(elements.size());
 }
 
+// Takes the tensors that both checkpoints have, with the same type and shape.
+absl::Status LoadFrom(const std::string& path, OnnxgradState* state) {
+  OnnxgradState* source = nullptr;
+  RETURN_IF_ERROR(Check(OnnxgradLoadCheckpoint(path.c_str(), &source)));
+  const absl::Cleanup release = [source] { OnnxgradReleaseState(source); };
+  ASSIGN_OR_RETURN(const auto names, List(OnnxgradGetParameterName, source));
+  std::vector<std::string> left;
+  for (const std::string& name : names) {
+    OnnxgradTensor view = {};
+    RETURN_IF_ERROR(Check(OnnxgradGetParameter(source, name.c_str(), &view)));
+    if (!Check(OnnxgradUpdateParameter(state, name.c_str(), &view)).ok()) left.push_back(name);
+  }
+  if (left.size() == names.size())
+    return Refusal("--load-from: no tensor of ", Quote(path), " has a name and shape of this set.");
+  if (!left.empty()) std::cerr << "warning: --load-from leaves " << QuoteAll(left, 3) << ".\n";
+  return absl::OkStatus();
+}
+
 class Run {
  public:
   explicit Run(const TrainRequest& request) : request_(request) {}
@@ -145,6 +164,7 @@ class Run {
     const fs::path checkpoint =
         request_.checkpoint.empty() ? folder / manifest_.checkpoint : fs::path(request_.checkpoint);
     RETURN_IF_ERROR(Check(OnnxgradLoadCheckpoint(checkpoint.c_str(), &state_)));
+    if (!request_.load_from.empty()) RETURN_IF_ERROR(LoadFrom(request_.load_from, state_));
     RETURN_IF_ERROR(
         Check(OnnxgradCreateSession(runtime_, nullptr, state_, manifest_path.c_str(), &session_)));
     float rate = 0;
@@ -170,6 +190,8 @@ class Run {
       if (request_.save_every > 0 && done % request_.save_every == 0 && done < request_.steps)
         RETURN_IF_ERROR(Save());
     }
+    if (done > 0 && skipped_ == done)
+      return Refusal("no step had finite gradients. Check the data, or lower --loss-scale.");
     RETURN_IF_ERROR(Save());
     std::cout << "Wrote " << Quote(request_.output) << " after " << Count(done, "step") << ".\n";
     if (skipped_ == 0) return absl::OkStatus();
@@ -222,8 +244,11 @@ class Run {
                                      bytes.data()};
       RETURN_IF_ERROR(Check(OnnxgradCreateValue(runtime_, &tensor, next++)));
     }
-    RETURN_IF_ERROR(
-        Check(OnnxgradTrainStep(session_, batch.size(), values_.data(), outputs_.size(), next)));
+    const absl::Status stepped =
+        Check(OnnxgradTrainStep(session_, batch.size(), values_.data(), outputs_.size(), next));
+    if (!stepped.ok())
+      return Refusal(stepped.message(),
+                     "\nCheck the data's shapes, and that labels and tokens are in range.");
     Ints dims(kMaxRank);
     OnnxgradTensor view = {};
     RETURN_IF_ERROR(Check(OnnxgradViewValue(runtime_, *next, dims.data(), dims.size(), &view)));

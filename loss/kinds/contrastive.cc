@@ -9,7 +9,8 @@ namespace onnxgrad {
 namespace {
 
 absl::StatusOr<Value> Contrastive(const LossContext& context) {
-  const Value given = context.prediction();
+  const Value given =
+      ExamplesFirst(context.prediction(), ExampleAxis(context.prediction(), context.inputs));
   if (context.given.size() > 1) return BadOption("--loss contrastive reads one --loss-input.");
   if (!given.has_rank() || given.rank() < 2 || given.dim(0).constant().value_or(0) % 2 != 0) {
     return Refusal(

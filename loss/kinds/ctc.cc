@@ -10,6 +10,7 @@
 #include "blocks/nodes.h"
 #include "blocks/normalize.h"
 #include "loss/kind.h"
+#include "loss/pooling.h"
 #include "loss/terms.h"
 
 namespace onnxgrad {
@@ -76,16 +77,18 @@ absl::StatusOr<Value> Ctc(const LossContext& context) {
   }
   if (AtMost(given.dim(2), blank))
     return Refusal("--blank ", blank, " is none of the classes of ", Describe(given), ".");
-  const auto labels_for = [](const Type& scores) {
-    return TensorType(DType::kInt64, Shape{scores.shape.value_or(Shape(1))[0], Dim()});
+  const int64_t example_axis = ExampleAxis(given, context.inputs);
+  const auto labels_for = [example_axis](const Type& scores) {
+    return TensorType(DType::kInt64, Shape{scores.shape.value_or(Shape(2))[example_axis], Dim()});
   };
   ASSIGN_OR_RETURN(Value labels, context.Target("labels", labels_for));
   const Ints ignored =
       options.ignore_index ? Ints{*options.ignore_index} : CrossEntropyOptions().ignored_labels;
   context.settings["blank"] = blank;
+  context.settings["example_axis"] = example_axis;
   context.settings["ignored_labels"] = ignored;
 
-  const Value scores = Widen(context.RawScores(Activation::kSoftmax));
+  const Value scores = Widen(ExamplesFirst(context.RawScores(Activation::kSoftmax), example_axis));
   // The Reshape makes another number of rows a run-time error.
   labels = Op("Pad", {Cast(labels, DType::kInt64), Ints{0, 0, 0, 1}, ignored.front()});
   labels = Op("Reshape", {labels, Concat({SizeOf(scores, 0), SizeOf(labels, 1)}, 0)});

@@ -90,7 +90,8 @@ def test_a_round_equals_the_central_step_and_bad_updates_are_named(tmp_path):
 def test_running_statistics_travel_and_16_bit_weights_are_averaged(tmp_path):
     shares = prepare(tmp_path, [4, 12])
     graph = """g (float[n, 4] x) => (float[n, 3] y) {
-      normalized = BatchNormalization <momentum = 0.5> (x, scale, shift, mean, variance)
+      normalized, m, v = BatchNormalization <momentum = 0.5, training_mode = 1> (
+        x, scale, shift, mean, variance)
       half = Cast <to = 10> (normalized)
       scores = Gemm (half, w, b)
       y = Cast <to = 1> (scores)

@@ -10,7 +10,12 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from onnxruntime.training import api, artifacts
+from onnxruntime.training import api, artifacts, onnxblock
+
+
+class WithLayer(onnxblock.Block):
+    def build(self, y):
+        return onnxblock.loss.CrossEntropyLoss()(onnxblock.blocks.Linear(3, 5)(y))
 
 
 def make_and_train(folder):
@@ -21,7 +26,7 @@ def make_and_train(folder):
         model,
         requires_grad=[name for name in weights if name not in frozen],
         frozen_params=frozen,
-        loss=artifacts.LossType.CrossEntropyLoss,
+        loss=WithLayer() if "layer" in folder.name else artifacts.LossType.CrossEntropyLoss,
         optimizer=artifacts.OptimType.SGD if "sgd" in folder.name else artifacts.OptimType.AdamW,
         artifact_directory=str(folder),
     )

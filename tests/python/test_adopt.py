@@ -77,6 +77,7 @@ NETS = {
     ),
     "bert": (TOKENS, lambda: language_model(bert)),
     "llama": (TOKENS, lambda: language_model(llama)),
+    "layer_in_the_loss": (SEQUENCES, lambda: chain(nn.Tanh())),
     "dropout": (SEQUENCES, lambda: chain(nn.Linear(4, 40), nn.Dropout(0.5))),
 }
 
@@ -100,7 +101,7 @@ def sets(tmp_path_factory):
             do_constant_folding=False,
             training=torch.onnx.TrainingMode.TRAINING,
         )
-        np.savez(root / name / "feeds.npz", x=x, labels=np.array([0, 1, 2, 1]))
+        np.savez(root / name / "feeds.npz", x=x, labels=np.array([0, -1, 2, 1]))
     script = Path(__file__).with_name("onnxblock_run.py")
     subprocess.run([ort_training.INTERPRETER, "-I", script, *root.iterdir()], cwd=root, check=True)
     for model in root.glob("*/model.onnx"):
@@ -129,9 +130,8 @@ def check_run(folder, state, module, optimizer):
         if "running_" in name:
             assert_close(parameter.data, expected[name], 2e-4, name)
     scores = torch.tensor(module.predict(feeds["x"]))
-    assert_close(
-        module.eval()(**feeds), nn.functional.cross_entropy(scores, torch.tensor(feeds["labels"]))
-    )
+    loss = nn.functional.cross_entropy(scores, torch.tensor(feeds["labels"]), ignore_index=-1)
+    assert_close(module.eval()(**feeds), loss)
 
 
 @ort_training.needs_runtime
@@ -141,13 +141,15 @@ def test_onnxblocks_sets_go_on_exactly(sets, tmp_path, subtests):
         with subtests.test(name):
             folder = sets / name
             assert not (folder / "error.txt").exists(), (folder / "error.txt").read_text()
-            check_run(folder, *open_as_it_is(folder))
+            state, module, optimizer = open_as_it_is(folder)
+            check_run(folder, state, module, optimizer)
+            module.export_model_for_inferencing(tmp_path / "tuned.onnx", ["y"])
             standard = adopt(folder, tmp_path / name)
             state, module, optimizer = standard.open()
             check_run(folder, state, module, optimizer)
             feeds = dict(np.load(folder / "feeds.npz"))
             onnxgrad.export_model(standard.folder, tmp_path / "tuned.onnx", state)
-            assert_close(run(tmp_path / "tuned.onnx", feeds)["y"], module.predict(feeds["x"]))
+            assert_close(*run(tmp_path / "tuned.onnx", feeds).values(), module.predict(feeds["x"]))
             ort = adopt(folder, tmp_path / f"{name}-ort", target="ort")
             jobs[name] = ort_training.Job(ort, feeds, steps=3, learning_rate=0.01)
     ort_training.run_jobs(jobs.values())

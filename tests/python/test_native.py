@@ -331,3 +331,30 @@ def test_the_library_is_small_and_stands_alone(tmp_path):
     symbols = subprocess.check_output(["nm", "-Dj", "--defined-only", library], text=True).split()
     header = (ROOT / "include/onnxgrad/train.h").read_text()
     assert set(symbols) == set(re.findall(r"(Onnxgrad\w+)\(", header))
+
+
+def test_a_second_stage_starts_warm(plain, tmp_path):
+    first = generate(mlp(), tmp_path, "--loss", "mse", "--requires-grad", "W1").folder
+    natively(first, examples(), tmp_path / "one", 2)
+    message = natively(
+        plain, examples(), tmp_path / "x", 1, "--checkpoint", tmp_path / "one", status=1
+    )
+    assert "--load-from" in message
+    natively(
+        plain,
+        examples(),
+        tmp_path / "two",
+        1,
+        "--load-from",
+        tmp_path / "one",
+        "--learning-rate",
+        0,
+    )
+    one, two = (safetensors.numpy.load_file(tmp_path / name) for name in ("one", "two"))
+    np.testing.assert_array_equal(two["W1"], one["W1"])
+
+
+def test_a_run_without_a_finite_step_fails(tmp_path):
+    folder = generate(mlp(), tmp_path, "--loss", "mse", "--skip-nonfinite").folder
+    data = examples() | {"x": np.full((ROWS, 3), np.nan, np.float32)}
+    assert "--loss-scale" in natively(folder, data, tmp_path / "out", 3, status=1)

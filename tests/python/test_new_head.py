@@ -187,3 +187,39 @@ def test_a_linear_block_has_a_name_and_a_start_and_trains_beside_adapters(tmp_pa
     assert sorted(first) == ["W1.lora_A", "W1.lora_B", "top.bias", "top.weight"]
     assert 0.6 < np.abs(first["top.weight"]).max() <= 2**-0.5
     np.testing.assert_array_equal(first["top.weight"], second["top.weight"])
+
+
+@pytest.mark.parametrize("batch", ["n", "1"])
+def test_time_before_the_batch(batch, tmp_path):
+    graph = f"""g (float[{batch}, t, 4] x) => (float[t, {batch}, 4] y) {{
+        h = Relu(x)  y = Transpose<perm=[1, 0, 2]>(h) }}"""
+    x = normal(5 if batch == "n" else 1, 5, 4)
+    artifacts = generate(build_model(graph), tmp_path, *HEAD, "--pool", "mean")
+    state, module, _ = artifacts.open()
+    expected = head_of(state, np.maximum(x, 0).mean(1))
+    assert_close(module.predict(x), expected)
+    assert_close(exported(artifacts, state, {"x": x})["logits"], expected)
+
+    artifacts = generate(build_model(graph), tmp_path, "--loss", "ctc", "--requires-grad", "x")
+    labels, scores = np.ones((len(x), 2), np.int64), torch.tensor(x).relu().transpose(0, 1)
+    lengths = [5] * len(x), [2] * len(x)
+    loss = nn.functional.ctc_loss(scores.log_softmax(2), torch.tensor(labels), *lengths)
+    assert_close(artifacts.run({"x": x, "labels": labels})["loss"], loss)
+
+
+def test_features_on_the_last_of_four_axes(tmp_path):
+    graph = "g (float[n, 6] x) => (float[n, 1, 1, 6] y) { y = Unsqueeze(x, axes) }"
+    state, module, _ = generate(build_model(graph, {"axes": [1, 2]}), tmp_path, *HEAD).open()
+    assert_close(module.predict(normal(2, 6)), head_of(state, normal(2, 6)))
+
+
+def test_a_head_avoids_probabilities_or_warns(tmp_path):
+    def generated(ending):
+        graph = f"g (float[n, 4] x) => (float[n, 6] y) {{ s = MatMul(x, w)  {ending} }}"
+        return generate(build_model(graph, {"w": normal(4, 6), "one": [1]}), tmp_path, *HEAD)
+
+    spelled_out = (
+        "m = ReduceMax(s, one) d = Sub(s, m) e = Exp(d) t = ReduceSum(e, one) y = Div(e, t)"
+    )
+    assert generated(spelled_out).checkpoint["new_head.weight"].shape == (3, 4)
+    assert "stands on the probabilities" in generated("r = Relu(s) y = Softmax(r)").warnings

@@ -18,6 +18,8 @@ export class Pad {
       this.drawing.push([]);
       this.#extend(event);
     };
+    // Chromium would take a quick stroke for a fling, and swallow the next tap to stop it.
+    canvas.addEventListener('touchstart', (event) => event.preventDefault(), { passive: false });
     canvas.onpointermove = (event) => this.#extend(event);
     canvas.onpointerup = canvas.onpointercancel = (event) => {
       if (event.pointerId !== this.#pointer) return;

@@ -52,7 +52,7 @@ for (const [device, options] of Object.entries(DEVICES)) {
     t.after(() => Promise.all([browser.close(), server.close()]));
     const [url, context] = [`${server.url}demo/`, await browser.newContext(options)];
     const page = await context.newPage();
-    page.setDefaultTimeout(120_000);
+    page.setDefaultTimeout(60_000);
     const faults = [];
     page.on('pageerror', (error) => faults.push(error));
     context.on('request', (request) => request.url().startsWith(url) || faults.push(request.url()));

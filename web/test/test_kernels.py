@@ -23,8 +23,9 @@ def test_gradients_on_webassembly(web, tmp_path):
     for index, case in enumerate(cases):
         options = ["--optimizer", "none", "--requires-grad", *case.variables, *case.options]
         artifacts = generate(case.model(symbolic=index % 2), tmp_path / str(index), *options)
+        feeds = artifacts.checkpoint | case.variables | case.data
         try:
-            results = web.run(artifacts.model("training"), case.variables | case.data)
+            results = web.run(artifacts.model("training"), feeds)
             for name, gradient in case.expected.gradients.items():
                 assert_close(results[f"{name}_grad"], gradient, case.tolerance)
         except (WebError, AssertionError) as error:

@@ -346,5 +346,6 @@ def _allocated(buffer: Buffer | None) -> Buffer:
 
 def _misfit(cause: str) -> ModelError:
     return ModelError(
-        f"the checkpoint does not fit the model: {cause}. Load one of these artifacts."
+        f"the checkpoint does not fit the model: {cause}. Load one of these artifacts; "
+        "its load_from then takes what fits from another."
     )
