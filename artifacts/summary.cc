@@ -106,6 +106,7 @@ absl::Status Summarize(Generation& g) {
   manifest.generator = "onnxgrad " + Version();
   manifest.target = g.report.target;
   manifest.opset = g.report.opset;
+  manifest.recompute |= g.rebuilt != Rebuilt::kNothing;
   if (!g.options.lora.empty()) {
     const AdapterSettings lora = AdapterSettingsFrom(g.options);
     manifest.lora = {{"rank", lora.rank}, {"alpha", lora.alpha}, {"seed", lora.seed}};

@@ -178,6 +178,7 @@ void Read(const OrderedJson& json, Manifest& manifest) {
   if (json.contains("head")) Read(json["head"], manifest.head);
   if (json.contains("no_decay")) json["no_decay"].get_to(manifest.no_decay);
   if (json.contains("lr_scale")) json["lr_scale"].get_to(manifest.lr_scale);
+  manifest.recompute = json.value("recompute", false);
   manifest.free_batch = json.value("free_batch", false);
   if (json.contains("original"))
     manifest.original = {json["original"].value("path", ""), json["original"].at("fingerprint")};
@@ -214,6 +215,7 @@ std::string FormatManifest(const Manifest& manifest) {
   if (!manifest.head.empty()) json["head"] = Write(manifest.head);
   if (!manifest.no_decay.empty()) json["no_decay"] = manifest.no_decay;
   if (!manifest.lr_scale.empty()) json["lr_scale"] = manifest.lr_scale;
+  if (manifest.recompute) json["recompute"] = true;
   if (manifest.free_batch) json["free_batch"] = true;
   for (const auto& [key, list] : ParameterLists()) json["parameters"][key] = Write(manifest.*list);
   for (const auto& [kind, model] : manifest.models) {

@@ -67,15 +67,17 @@ absl::Status Runtime::Check(OrtStatus* status) const {
   return absl::AbortedError(api_->GetErrorMessage(status));
 }
 
-absl::StatusOr<Owned<OrtSessionOptions>> Runtime::OptionsFrom(
-    const OrtSessionOptions* given) const {
+absl::StatusOr<Owned<OrtSessionOptions>> Runtime::OptionsFrom(const OrtSessionOptions* given,
+                                                              bool recomputes) const {
   const auto release = api_->ReleaseSessionOptions;
   ASSIGN_OR_RETURN(auto options, given != nullptr ? Make(release, api_->CloneSessionOptions, given)
                                                   : Make(release, api_->CreateSessionOptions));
   if (given == nullptr) RETURN_IF_ERROR(Check(api_->SetIntraOpNumThreads(options.get(), threads_)));
   // The planned block would come on top of what the first run took, which doubles the peak.
   RETURN_IF_ERROR(Check(api_->DisableMemPattern(options.get())));
-  for (const char* key : kSessionSwitches) {
+  std::vector<const char*> switches(kSessionSwitches.begin(), kSessionSwitches.end());
+  if (recomputes) switches.push_back(kRecomputeSwitch);
+  for (const char* key : switches) {
     int is_set = 0;
     RETURN_IF_ERROR(Check(api_->HasSessionConfigEntry(options.get(), key, &is_set)));
     if (is_set == 0) RETURN_IF_ERROR(Check(api_->AddSessionConfigEntry(options.get(), key, "1")));

@@ -29,7 +29,7 @@ absl::StatusOr<Buffers> ZerosFor(const Model& model, Role role) {
 
 absl::Status Session::Open(const OrtSessionOptions* options) {
   const OrtApi& api = runtime_.api();
-  ASSIGN_OR_RETURN(options_, runtime_.OptionsFrom(options));
+  ASSIGN_OR_RETURN(options_, runtime_.OptionsFrom(options, files_.manifest().recompute));
   RETURN_IF_ERROR(files_.OfferWeights(runtime_, options_.get()));
   ASSIGN_OR_RETURN(run_options_, runtime_.Make(api.ReleaseRunOptions, api.CreateRunOptions));
 

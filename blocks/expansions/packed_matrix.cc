@@ -14,11 +14,12 @@
 namespace onnxgrad {
 namespace {
 
-// The fields of `bits` bits in each row of bytes, lowest first, as [rows, fields] float32.
-Value Unpack(Value bytes, const Operand& rows, int64_t row_bytes, int64_t bits) {
-  Value rest = Cast(bytes, DType::kFloat32);
-  if (bits == 8) return Reshape(rest, {rows, row_bytes});
-  rest = Reshape(rest, {rows, 1, row_bytes});
+// The fields of `bits` bits in each row of bytes, lowest first, as [fields, rows] float32. In that
+// layout they interleave as whole rows, so only the bytes need transposing, which is far quicker.
+Value UnpackTransposed(Value bytes, const Operand& rows, int64_t row_bytes, int64_t bits) {
+  Value rest = Cast(Transpose(Reshape(bytes, {rows, row_bytes}), {1, 0}), DType::kFloat32);
+  if (bits == 8) return rest;
+  rest = Reshape(rest, {row_bytes, 1, rows});
   const double base = 1 << bits;
   Values fields;
   for (int64_t left = 8 / bits; left > 1; --left) {
@@ -27,11 +28,15 @@ Value Unpack(Value bytes, const Operand& rows, int64_t row_bytes, int64_t bits) 
     rest = higher;
   }
   fields.push_back(rest);
-  return Reshape(Transpose(Concat(fields, 1), {0, 2, 1}), {rows, row_bytes * 8 / bits});
+  return Reshape(Concat(fields, 1), {row_bytes * 8 / bits, rows});
 }
 
-Value FirstColumns(Value matrix, int64_t count) {
-  return matrix.dim(1).Is(count) ? matrix : Slice(matrix, 1, 0, count);
+Value Unpack(Value bytes, const Operand& rows, int64_t row_bytes, int64_t bits) {
+  return Transpose(UnpackTransposed(bytes, rows, row_bytes, bits), {1, 0});
+}
+
+Value FirstRows(Value matrix, int64_t count) {
+  return matrix.dim(0).Is(count) ? matrix : Slice(matrix, 0, 0, count);
 }
 
 // Gather takes no 4-bit type, but it takes the bytes of such a weight. Empty if its rows do not
@@ -81,9 +86,9 @@ class PackedMatrix {
     return check.failed() ? check.Refusal()[0] : Value();
   }
 
-  // Gives `use` one tile of rows after the other, as floats. Each is unpacked only once the result
-  // for the last exists, and the first once the node's input does. So no runtime takes the floats
-  // for constants, or holds two tiles.
+  // Gives `use` one tile of rows after the other, as transposed floats. Each is unpacked only once
+  // the result for the last exists, and the first once the node's input does. So no runtime takes
+  // the floats for constants, or holds two tiles.
   void ForEachTile(const std::function<Value(Value tile, int64_t first, int64_t end)>& use) const {
     constexpr int64_t kTileElements = int64_t{1} << 23U;
     constexpr int64_t kMostTiles = 256;
@@ -113,30 +118,27 @@ class PackedMatrix {
   }
 
   Value Unpacked(Value chosen, int64_t rows) const {
-    const auto by_block = [&](Value x) {
-      return Reshape(Cast(x, DType::kFloat32), {rows, blocks(), 1});
+    const auto by_block = [&](Value stored) {
+      const Value part = Reshape(RowsOf(stored, chosen, blocks()), {rows, blocks()});
+      return Cast(Transpose(part, {1, 0}), DType::kFloat32);
     };
-    Value scales = by_block(RowsOf(n_.x(2), chosen, blocks()));
-    Value zeros = n_.builder().Scalar(1 << (bits_ - 1), DType::kFloat32);
-    if (n_.x(3)) {
-      zeros = RowsOf(n_.x(3), chosen, zeros_per_row());
-      if (packs_zeros())
-        zeros = FirstColumns(Unpack(zeros, rows, zeros_per_row(), bits_), blocks());
-      zeros = by_block(zeros);
-    }
-    Value levels = Unpack(RowsOf(n_.x(1), chosen, row_bytes()), rows, row_bytes(), bits_);
-    if (n_.x(4)) {
-      // Each column names its block, so it is as if it were one of its own.
-      const Value block_of_column = Slice(n_.x(4), 0, 0, columns_);
-      levels = Reshape(FirstColumns(levels, columns_), {rows, columns_, 1});
-      scales = Gather(scales, block_of_column, 1);
-      if (n_.x(3)) zeros = Gather(zeros, block_of_column, 1);
-    } else {
-      levels = Reshape(levels, {rows, blocks(), block_size_});
-    }
-    const Value matrix =
-        Reshape((levels - zeros) * scales, {rows, n_.x(4) ? columns_ : blocks() * block_size_});
-    return Cast(FirstColumns(matrix, columns_), n_.x().dtype());
+    const auto fields = [&](Value stored, int64_t per_row) {
+      return UnpackTransposed(RowsOf(stored, chosen, per_row), rows, per_row, bits_);
+    };
+    // With g_idx each column names its block, so it is as if it were one of its own.
+    const auto spread = [&](Value x) {
+      return Unsqueeze(n_.x(4) ? Gather(x, Slice(n_.x(4), 0, 0, columns_)) : x, {1});
+    };
+    const Value zeros = !n_.x(3) ? n_.builder().Scalar(1 << (bits_ - 1), DType::kFloat32)
+                        : packs_zeros()
+                            ? spread(FirstRows(fields(n_.x(3), zeros_per_row()), blocks()))
+                            : spread(by_block(n_.x(3)));
+    Value levels = fields(n_.x(1), row_bytes());
+    levels = n_.x(4) ? Unsqueeze(FirstRows(levels, columns_), {1})
+                     : Reshape(levels, {blocks(), block_size_, rows});
+    const Value matrix = Reshape((levels - zeros) * spread(by_block(n_.x(2))),
+                                 {n_.x(4) ? columns_ : blocks() * block_size_, rows});
+    return Cast(FirstRows(matrix, columns_), n_.x().dtype());
   }
 
   const NodeView& n_;
@@ -153,7 +155,7 @@ Value PackedProduct(const NodeView& n) {
   if (const Value fault = matrix.Check()) return fault;
   Values parts;
   matrix.ForEachTile([&](Value tile, int64_t /*first*/, int64_t /*end*/) {
-    return parts.emplace_back(MatMul(n.x(), Transpose(tile, {1, 0})));
+    return parts.emplace_back(MatMul(n.x(), tile));
   });
   return n.x(5) ? Concat(parts, -1) + n.x(5) : Concat(parts, -1);
 }
@@ -163,7 +165,7 @@ Value PackedProductGradient(const NodeView& n) {
   if (const Value fault = matrix.Check()) return fault;
   Value sum;
   matrix.ForEachTile([&](Value tile, int64_t first, int64_t end) {
-    const Value part = Widen(MatMul(Slice(n.x(), -1, first, end), tile));
+    const Value part = Widen(MatMul(Slice(n.x(), -1, first, end), Transpose(tile, {1, 0})));
     return sum = sum ? sum + part : part;
   });
   return Cast(sum, n.x().dtype());

@@ -70,6 +70,7 @@ struct Manifest {
   std::optional<Original> original;  // Release 0.1 has none.
   Settings head;                     // Empty without Options::new_head.
   bool free_batch = false;
+  bool recompute = false;             // Drivers then save memory too; see runtime.h.
   std::vector<std::string> no_decay;  // The parameter groups, by exact names.
   std::map<std::string, double> lr_scale;
 };

@@ -17,6 +17,10 @@ inline constexpr std::array kSessionSwitches = {
     "session.disable_qdq_constant_folding",
 };
 
+// One more, for a set whose manifest says `recompute`. Each product would get a packed copy of its
+// frozen weight, which is a little faster than reading the mapped file.
+inline constexpr const char* kRecomputeSwitch = "session.disable_prepacking";
+
 }  // namespace onnxgrad
 
 #endif  // ONNXGRAD_RUNTIME_H_

@@ -71,6 +71,7 @@ void BindManifest(py::module_& module) {
       .def_readonly("optimizer", &Manifest::optimizer)
       .def_readonly("lora", &Manifest::lora)
       .def_readonly("head", &Manifest::head)
+      .def_readonly("recompute", &Manifest::recompute)
       .def_readonly("free_batch", &Manifest::free_batch)
       .def_readonly("no_decay", &Manifest::no_decay)
       .def_readonly("lr_scale", &Manifest::lr_scale)
@@ -91,6 +92,7 @@ void BindManifest(py::module_& module) {
   module.def("assign_roles", &WithRoles);
   module.attr("SESSION_SWITCHES") =
       std::vector<std::string>(kSessionSwitches.begin(), kSessionSwitches.end());
+  module.attr("RECOMPUTE_SWITCH") = std::string(kRecomputeSwitch);
   module.attr("ROLES_KEY") = std::string(kRolesKey);
 }
 

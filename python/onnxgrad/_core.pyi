@@ -432,6 +432,7 @@ class Manifest:
     lora: _Settings
     head: _Settings
     free_batch: bool
+    recompute: bool
     no_decay: list[str]
     lr_scale: dict[str, float]
     adapters: list[AdapterInfo]
@@ -449,6 +450,7 @@ class Manifest:
 
 ROLES_KEY: str
 SESSION_SWITCHES: list[str]
+RECOMPUTE_SWITCH: str
 
 def read_manifest(path: Path, /) -> Manifest: ...
 def assign_roles(

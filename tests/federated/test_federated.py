@@ -144,13 +144,13 @@ def test_a_restarted_server_goes_on_from_its_checkpoint(tmp_path):
     assert_equals_central(tmp_path, shares, shares, shares)
 
 
-def test_the_example_beats_the_typical_client_alone(tmp_path):
+def test_the_example_beats_each_client_alone(tmp_path):
     with Federation(tmp_path / "home", simulated=20) as federation:
         log = federation.run(EXAMPLE, output=tmp_path, rounds=4)
 
     last = json.loads((tmp_path / "rounds.json").read_text())["4"]
-    least, most = map(float, re.search(r"alone: ([\d.]+)% to ([\d.]+)%", log).groups())
-    assert last["clients"] == 20 and 100 * last["accuracy"] > max(70, (least + most) / 2)
+    best_alone = float(re.search(r"alone: [\d.]+% to ([\d.]+)%", log)[1])
+    assert last["clients"] == 20 and 100 * last["accuracy"] > best_alone + 10
     assert (tmp_path / "accuracy.png").read_bytes().startswith(b"\x89PNG")
     export(tmp_path)
 

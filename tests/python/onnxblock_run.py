@@ -15,7 +15,10 @@ from onnxruntime.training import api, artifacts, onnxblock
 
 class WithLayer(onnxblock.Block):
     def build(self, y):
-        return onnxblock.loss.CrossEntropyLoss()(onnxblock.blocks.Linear(3, 5)(y))
+        scores = onnxblock.blocks.Linear(3, 5)(y)
+        # The loss takes the labels' shape from an output of the graph.
+        self.base.graph.output.append(onnx.helper.make_tensor_value_info(scores, 1, [4, 5]))
+        return onnxblock.loss.CrossEntropyLoss()(scores)
 
 
 def make_and_train(folder):

@@ -18,6 +18,7 @@ export const SESSION_SWITCHES = {
   disable_quant_qdq: '1',
   disable_qdq_constant_folding: '1',
 };
+export const RECOMPUTE_SWITCH = { disable_prepacking: '1' };
 
 /** The runtime has one table of external data, and one run at a time, for all of its sessions. */
 export const runtimeQueue = new Queue();
@@ -115,7 +116,11 @@ export class Artifacts {
       preferredOutputLocation: 'cpu',
       extra: {
         ...extra,
-        session: { ...SESSION_SWITCHES, ...(extra.session as object) },
+        session: {
+          ...SESSION_SWITCHES,
+          ...(this.manifest.recompute && RECOMPUTE_SWITCH),
+          ...(extra.session as object),
+        },
         // The models of version 0.1 do not protect their Dropout nodes themselves.
         optimization: {
           disable_specified_optimizers: 'EliminateDropout',

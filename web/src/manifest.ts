@@ -25,6 +25,7 @@ export interface Manifest {
   format_version: number;
   target: string;
   checkpoint: string;
+  recompute?: boolean;
   models: { training: Model; eval?: Model; optimizer?: Model; prediction?: Model };
   files: ListedFile[];
   referenced_files?: ListedFile[];

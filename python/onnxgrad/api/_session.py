@@ -58,6 +58,7 @@ def open_session(
     providers: Sequence[Provider],
     trainable: Sequence[tuple[str, _core.Type]] = (),
     predicts: bool = False,
+    recomputes: bool = False,
 ) -> InferenceSession:
     """Converts a model of target `ort` on the way; its optimizer model needs `trainable`."""
     label = repr(str(model)) if isinstance(model, Path) else "the model"
@@ -66,7 +67,7 @@ def open_session(
         model, data_folder = converted
         if data_folder is not None and _VERSION < _DATA_FOLDER_SINCE:
             model, data_folder = with_data_from(data_folder, model), None
-    for switch in _core.SESSION_SWITCHES:
+    for switch in _core.SESSION_SWITCHES + [_core.RECOMPUTE_SWITCH] * recomputes:
         if _config_entry(options, switch) is None:
             options.add_session_config_entry(switch, "1")
     try:

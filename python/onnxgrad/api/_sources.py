@@ -58,13 +58,6 @@ def origin_of(model: ModelSource) -> str:
     return str(metadata.get(_core.ORIGIN_KEY, ""))
 
 
-def stored_by_manifest(model: ModelSource, roles: tuple[str, ...]) -> set[str]:
-    """The models of version 0.1 do not say which inputs a checkpoint must supply, but this does."""
-    manifest = _manifest_of(model, "training")
-    inputs = manifest.models["training"].inputs if manifest else []
-    return {port.name for port in inputs if port.role in roles}
-
-
 class HeldEvalModel:
     """Keeps the model's files open, so that it still loads after they are deleted or replaced."""
 
@@ -72,7 +65,7 @@ class HeldEvalModel:
         self.source, paths = source, []
         if isinstance(source, Path):
             paths = [source, *source.parent.glob("*frozen_weights.data")]
-            if manifest := _manifest_of(source, "eval"):
+            if manifest := manifest_of(source, "eval"):
                 paths += [source.parent / file.name for file in manifest.referenced_files]
         closer = contextlib.ExitStack()
         weakref.finalize(self, closer.close)
@@ -96,7 +89,7 @@ class HeldEvalModel:
             yield Path(folder, self.source.name)
 
 
-def _manifest_of(model: ModelSource, kind: str) -> _core.Manifest | None:
+def manifest_of(model: ModelSource, kind: str) -> _core.Manifest | None:
     """The one beside the model, if it lists it."""
     if not isinstance(model, Path):
         return None

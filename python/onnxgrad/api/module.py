@@ -23,7 +23,7 @@ from onnxgrad.api._session import (
     providers_for,
     signature_of,
 )
-from onnxgrad.api._sources import Content, HeldEvalModel, as_source, origin_of, stored_by_manifest
+from onnxgrad.api._sources import Content, HeldEvalModel, as_source, manifest_of, origin_of
 from onnxgrad.api.checkpoint_state import CheckpointState
 from onnxgrad.api.parameters import Parameter
 from onnxgrad.errors import CheckpointWarning, ModelError, OptionError
@@ -68,8 +68,13 @@ class Module:
 
         self._external_data = external_data or {}
         source = as_source("train_model_uri", train_model_uri, self._external_data)
-        self._stored = set(state.parameters._by_name) | stored_by_manifest(source, _STORED_ROLES)
-        self._session = open_session(source, self._options, providers)
+        self._stored, self._recomputes = set(state.parameters._by_name), False
+        if manifest := manifest_of(source, "training"):
+            # The models of version 0.1 do not say which inputs a checkpoint must supply.
+            inputs = manifest.models["training"].inputs
+            self._stored |= {port.name for port in inputs if port.role in _STORED_ROLES}
+            self._recomputes = manifest.recompute
+        self._session = open_session(source, self._options, providers, recomputes=self._recomputes)
         self._parameters = self._find_parameters(self._session)
         self._gradient_names = self._outputs_with_role("gradient")
         self._trainable = [p for p in self._parameters if p.name in self._gradient_names]
@@ -249,7 +254,9 @@ class Module:
         if self._eval_model is None:
             raise OptionError(f"{purpose} needs the eval model. Pass eval_model_uri to the Module.")
         with self._eval_model.as_it_was() as source:
-            session = open_session(source, self._options, self._providers, (), predicts)
+            session = open_session(
+                source, self._options, self._providers, (), predicts, self._recomputes
+            )
         weights = {p.name: _allocated(p._data) for p in self._find_parameters(session)}
         return BoundModel(session, weights, {})
 

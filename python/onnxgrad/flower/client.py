@@ -143,6 +143,4 @@ def _mean_over_examples(
             sums[name] += float(mean) * size
     if not examples:
         raise OptionError("there are no examples in this round. Give at least one batch.")
-    return MetricRecord(
-        {name: total / examples for name, total in sums.items()} | {EXAMPLES: examples}
-    )
+    return MetricRecord({EXAMPLES: examples, **{n: total / examples for n, total in sums.items()}})
