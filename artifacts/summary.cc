@@ -21,11 +21,17 @@ std::vector<Report::Entry> EntriesOf(const Ports& ports) {
   return entries;
 }
 
-// The weights, the gradients, the optimizer's state and the activations at their peak. Nothing
-// unless all dims are numbers.
+// The weights, the gradients, the optimizer's state and the activations at their peak, on
+// onnxruntime. Nothing unless all dims are numbers.
 std::optional<uint64_t> EstimateStepMemory(const Model& training,
-                                           const std::optional<Optimizer>& optimizer) {
+                                           const std::optional<Optimizer>& optimizer,
+                                           bool packs_weights) {
+  // Measured on onnxruntime 1.32: what its session holds for a node, and its arena's slack.
+  constexpr uint64_t kBytesPerNode = 6U << 10U;
+  constexpr uint64_t kSlackDivisor = 8;
+  const std::vector<const Node*> nodes = AllNodes(training.roots());
   std::optional<uint64_t> total = PeakBytes(training.roots());
+  if (total) *total += *total / kSlackDivisor + nodes.size() * kBytesPerNode;
   const auto add = [&total](Value value) {
     const std::optional<uint64_t> size = ExactBytes(value);
     total = total && size ? std::optional(*total + *size) : std::nullopt;
@@ -35,7 +41,14 @@ std::optional<uint64_t> EstimateStepMemory(const Model& training,
     if (!total || !optimizer || port.role != Role::kParameter) continue;
     for (const auto& [name, state] : InitialState(*optimizer, port.value)) add(state);
   }
-  for (const Value weight : Initializers(training)) add(weight);
+  absl::flat_hash_map<const ValueDef*, int> products;
+  for (const Node* node : nodes) {
+    if (node->Is("MatMul") || node->Is("Gemm")) ++products[node->inputs[1].def()];
+  }
+  for (const Value weight : Initializers(training)) {
+    add(weight);
+    if (packs_weights && products[weight.def()] > 1) add(weight);  // Once for each direction.
+  }
   return total;
 }
 
@@ -65,7 +78,7 @@ void FillReport(Generation& g) {
   for (const auto& [value, reason] : parameters.constants)
     report.constants.push_back({value.def()->name, value.type(), reason});
   report.quantized = QuantizedWeights(g.model);
-  report.step_memory = EstimateStepMemory(g.models.training, g.optimizer);
+  report.step_memory = EstimateStepMemory(g.models.training, g.optimizer, !g.manifest.recompute);
   if (g.rebuilt != Rebuilt::kNothing) {
     report.memory_plan = g.rebuilt == Rebuilt::kCheapNodes
                              ? "rebuilding what lies between the layers"
@@ -102,11 +115,11 @@ absl::Status Summarize(Generation& g) {
   manifest.optimizer = g.optimizer
                            ? g.optimizer->settings
                            : Settings{{"type", g.options.custom_optimizer ? "custom" : "none"}};
+  manifest.recompute |= g.rebuilt != Rebuilt::kNothing;
   FillReport(g);
   manifest.generator = "onnxgrad " + Version();
   manifest.target = g.report.target;
   manifest.opset = g.report.opset;
-  manifest.recompute |= g.rebuilt != Rebuilt::kNothing;
   if (!g.options.lora.empty()) {
     const AdapterSettings lora = AdapterSettingsFrom(g.options);
     manifest.lora = {{"rank", lora.rank}, {"alpha", lora.alpha}, {"seed", lora.seed}};

@@ -36,19 +36,27 @@ Found Activated(Activation activation, Value scores, int64_t axis = -1) {
   return found;
 }
 
+// Unlike constant_scalar(), this leaves the value free to train, as a temperature may.
+std::optional<double> NumberIn(Value value) {
+  const std::optional<Contents>& contents = value.def()->contents;
+  if (!contents || contents->size() != 1) return std::nullopt;
+  const Element& element = contents->front();
+  return element.real ? element.real : std::optional<double>(element.integer.constant());
+}
+
 // The other operand of a binary operator, if one of the two is that number.
 Value Beside(double number, const Node* node) {
   if (node == nullptr) return {};
-  return node->inputs[0].constant_scalar() == number   ? node->inputs[1]
-         : node->inputs[1].constant_scalar() == number ? node->inputs[0]
-                                                       : Value();
+  return NumberIn(node->inputs[0]) == number   ? node->inputs[1]
+         : NumberIn(node->inputs[1]) == number ? node->inputs[0]
+                                               : Value();
 }
 
 // What is added against a division by zero: a tiny number, or one that is zero unless a sum is.
 bool IsGuard(Value addend) {
   if (const Node* product = ProducerIf(addend, "Mul")) addend = product->inputs[0];
   const Node* cast = ProducerIf(addend, "Cast");
-  return std::abs(addend.constant_scalar().value_or(1)) <= 1e-5 ||
+  return std::abs(NumberIn(addend).value_or(1)) <= 1e-5 ||
          (cast != nullptr && ProducerIf(cast->inputs[0], "Not") != nullptr);
 }
 
@@ -65,14 +73,13 @@ Value HandedOn(const Node& node) {
   const NodeView n = View(node);
   if (node.Is("Mul")) return Beside(1, &node);
   if (node.Is("Add") && !Identical(WithoutGuard(n.y()), n.y())) return WithoutGuard(n.y());
-  const bool only_guards = node.Is("Clip") &&
-                           (!n.x(1) || n.x(1).constant_scalar().value_or(1) <= 0.01) &&
-                           (!n.x(2) || n.x(2).constant_scalar().value_or(0) >= 0.99);
+  const bool only_guards = node.Is("Clip") && (!n.x(1) || NumberIn(n.x(1)).value_or(1) <= 0.01) &&
+                           (!n.x(2) || NumberIn(n.x(2)).value_or(0) >= 0.99);
   const bool is_copy = IsOneOf(node.op_type, {"Identity", "QuantizeLinear", "DequantizeLinear"}) ||
                        (IsOneOf(node.op_type, {"Cast", "CastLike"}) && IsFloat(n.x().dtype()) &&
                         IsFloat(n.y().dtype())) ||
                        (node.Is("Dropout") && !IsRandom(node)) ||
-                       (node.Is("Div") && n.x(1).constant_scalar() == 1);
+                       (node.Is("Div") && NumberIn(n.x(1)) == 1);
   return only_guards || is_copy ? n.x() : Value();
 }
 
@@ -144,7 +151,7 @@ Found SpelledOutSigmoid(const Node& node) {
   const Node* exp = ProducerIf(power, "Exp");
   if (exp == nullptr) return std::nullopt;
   if (Identical(node.inputs[0], power)) return Activated(Activation::kSigmoid, exp->inputs[0]);
-  if (node.Is("Div") && node.inputs[0].constant_scalar() != 1) return std::nullopt;
+  if (node.Is("Div") && NumberIn(node.inputs[0]) != 1) return std::nullopt;
   const Node* negation = ProducerIf(exp->inputs[0], "Neg");
   return Activated(Activation::kSigmoid,
                    negation != nullptr ? negation->inputs[0] : -exp->inputs[0]);
@@ -173,7 +180,7 @@ class Finder {
     if (Found found = SpelledOutLogSoftmax(*node)) return found;
     if (node->Is("Concat")) return Joined(n);
     if (node->Is("Mean")) return Mixture(node->inputs);
-    if (node->Is("Sub") && n.x().constant_scalar() == 1) return Complement(n.x(1));
+    if (node->Is("Sub") && NumberIn(n.x()) == 1) return Complement(n.x(1));
     if (IsOneOf(node->op_type, {"Add", "Sum", "Mul", "Div"})) {
       Values parts;
       const bool is_mean = std::abs(AddUpShares(tensor, parts) - 1) < 1e-3 && parts.size() > 1;
@@ -223,7 +230,7 @@ class Finder {
         return total;
       }
       for (size_t i = node->Is("Mul") ? 0 : 1; (node->Is("Mul") || node->Is("Div")) && i < 2; ++i) {
-        if (const double factor = node->inputs[i].constant_scalar().value_or(0); factor > 0)
+        if (const double factor = NumberIn(node->inputs[i]).value_or(0); factor > 0)
           return AddUpShares(node->inputs[1 - i], parts) * (node->Is("Mul") ? factor : 1 / factor);
       }
     }
@@ -341,8 +348,7 @@ std::string ToString(Activation activation) {
 void WarnOfDoubleActivation(Value loss, std::vector<std::string>& warnings) {
   for (const Node* node : TopologicalOrder({loss}, nullptr)) {
     // The library's binary cross-entropy is told by its first step, which tests the scores' sign.
-    const bool is_binary =
-        node->generated && node->Is("Greater") && node->inputs[1].constant_scalar() == 0;
+    const bool is_binary = node->generated && node->Is("Greater") && NumberIn(node->inputs[1]) == 0;
     if (!is_binary && !node->Is("LogSoftmax") && !node->Is("SoftmaxCrossEntropyLoss")) continue;
     const Found found = FindProbabilities(node->inputs[0]);
     if (!found || found->activation == Activation::kLogSoftmax) continue;

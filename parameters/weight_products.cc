@@ -101,7 +101,7 @@ std::optional<WeightProduct> PackedLookup(const NodeView& n) {
 Value PassedOn(const Node& node) {
   const NodeView n = View(node);
   if (IsOneOf(node.op_type, {"Add", "Mul", "Div"})) {
-    const auto is_fixed = [](Value x) { return TraceWeight(x).weight || x.constant_scalar(); };
+    const auto is_fixed = [](Value x) { return TraceWeight(x).weight || x.def()->contents; };
     if (is_fixed(n.x(0)) == is_fixed(n.x(1))) return {};
     const Value operand = n.x(is_fixed(n.x(0)) ? 1 : 0);
     // Some language models cap their scores as `cap * tanh(scores / cap)`.
@@ -113,7 +113,7 @@ Value PassedOn(const Node& node) {
     while (largest != nullptr &&
            IsOneOf(largest->op_type, {"Expand", "Max", "Reshape", "Unsqueeze"})) {
       const auto computed = std::ranges::find_if(
-          largest->inputs, [](Value x) { return Producer(x) != nullptr && !x.constant_scalar(); });
+          largest->inputs, [](Value x) { return Producer(x) != nullptr && !x.def()->contents; });
       largest = computed == largest->inputs.end() ? nullptr : Producer(*computed);
     }
     return largest != nullptr && largest->Is("ReduceMax") ? n.x(0) : Value();

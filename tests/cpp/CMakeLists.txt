@@ -10,3 +10,8 @@ target_include_directories(onnxgrad_tests PRIVATE "${PROJECT_SOURCE_DIR}")
 target_link_libraries(onnxgrad_tests PRIVATE onnxgrad_artifacts GTest::gtest_main)
 include(GoogleTest)
 gtest_discover_tests(onnxgrad_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+
+# Never built: it puts the fuzzers' own files among the compile commands, for clang-tidy.
+add_library(fuzzers_to_lint OBJECT EXCLUDE_FROM_ALL ../fuzz/entry.cc ../fuzz/model_mutator.cc)
+target_include_directories(fuzzers_to_lint PRIVATE "${PROJECT_SOURCE_DIR}")
+target_link_libraries(fuzzers_to_lint PRIVATE onnxgrad_artifacts)

@@ -1,7 +1,9 @@
 """onnxgrad.flower on Flower's own processes. The oracle is central training in PyTorch."""
 
 import json
+import os
 import re
+import subprocess
 
 import numpy as np
 import pytest
@@ -87,25 +89,51 @@ def test_a_round_equals_the_central_step_and_bad_updates_are_named(tmp_path):
     np.testing.assert_allclose(run(export(tmp_path), {"x": x})["y"], expected, atol=1e-5)
 
 
+def with_strategies(folder):
+    """The tensors that each of strategies.py's runs ends with."""
+    command = [ROOT / ".venv-flower/bin/python", ROOT / "tests/federated/strategies.py", folder]
+    subprocess.run(command, check=True, env=os.environ | {"FLWR_TELEMETRY_ENABLED": "0"})
+    return {path.stem: load_file(path) for path in folder.glob("*.safetensors")}
+
+
+def test_fedprox_pulls_back_and_odd_replies_do_no_harm(tmp_path):
+    shares = prepare(tmp_path, [4, 4, 4])
+    results, expected = with_strategies(tmp_path), 0
+    for share in shares:
+        weights = {name: torch.tensor(WEIGHTS[name], requires_grad=True) for name in "wb"}
+        optimizer = torch.optim.SGD(weights.values(), lr=0.5)
+        for _ in range(2):
+            optimizer.zero_grad()
+            pull = sum((weights[n] - torch.tensor(WEIGHTS[n])).square().sum() for n in weights)
+            (central_loss(weights, [share]) + 0.7 / 2 * pull).backward()
+            optimizer.step()
+        expected += weights["w"].detach().numpy() / 3
+    np.testing.assert_allclose(results["proximal"]["w"], expected, atol=1e-5)
+    np.testing.assert_allclose(results["odd"]["w"], results["momentum"]["w"], atol=1e-5)
+
+
 def test_running_statistics_travel_and_16_bit_weights_are_averaged(tmp_path):
-    shares = prepare(tmp_path, [4, 12])
+    shares = prepare(tmp_path, [4, 12, 7])
     graph = """g (float[n, 4] x) => (float[n, 3] y) {
+      small = Mul(x, frozen)
       normalized, m, v = BatchNormalization <momentum = 0.5, training_mode = 1> (
-        x, scale, shift, mean, variance)
+        small, scale, shift, mean, variance)
       half = Cast <to = 10> (normalized)
       scores = Gemm (half, w, b)
       y = Cast <to = 1> (scores)
     }"""
     weights = {name: WEIGHTS[name].astype(np.float16) for name in "wb"}
-    weights |= {name: np.ones(4, np.float32) for name in ("scale", "shift", "mean", "variance")}
+    weights |= dict.fromkeys(
+        ["frozen", "scale", "shift", "mean", "variance"], np.float32([0.05] * 4)
+    )
     generate(build_model(graph, weights), tmp_path, *OPTIONS, "scale", "shift")
-    with Federation(tmp_path / "home", simulated=2) as federation:
-        federation.run(TRIAL, folder=tmp_path)
+    results = with_strategies(tmp_path)
 
-    trained = load_file(tmp_path / "trained.safetensors")
-    mean = np.concatenate([share["x"] for share in shares]).mean(0)
-    np.testing.assert_allclose(trained["mean"], 0.5 + 0.5 * mean, atol=1e-5)
+    trained = results["proximal"]
+    mean = 0.05 * np.concatenate([share["x"] for share in shares]).mean(0)
+    np.testing.assert_allclose(trained["mean"], 0.25 * 0.05 + 0.75 * mean, atol=1e-6)
     assert trained["w"].dtype == np.float16 and (trained["w"] != weights["w"]).all()
+    assert min(result["variance"].min() for result in results.values()) > 0
 
 
 def test_the_rounds_finish_although_a_node_is_killed(tmp_path):

@@ -112,3 +112,14 @@ def test_a_loss_block_is_taken_as_written_with_a_warning(tail, block, tmp_path):
         artifacts.generate_artifacts(
             classifier(tail, normal(3, 4)), loss=Loss(), artifact_directory=tmp_path
         )
+
+
+@pytest.mark.parametrize("loss", ["cross-entropy", "causal-lm"])
+@pytest.mark.parametrize("ending", ["y = Div(s, tau)", "e = Exp(tau)  y = Mul(s, e)"])
+def test_a_temperature_still_trains(ending, loss, tmp_path):
+    graph = f"g (float[n, t, 4] x) => (float[n, t, 3] y) {{ s = MatMul(x, W)  {ending} }}"
+    model = build_model(graph, {"W": normal(4, 3), "tau": np.float32(1)})
+    artifacts = generate(model, tmp_path, "--loss", loss, "--requires-grad", "tau")
+    feeds = {"x": normal(2, 5, 4), "labels": np.ones((2, 5), np.int64)}
+    low, high = (artifacts.run(feeds | {"tau": np.float32(t)})["loss"] for t in (0.99, 1.01))
+    assert_close(artifacts.run(feeds)["tau_grad"], (high - low) / 0.02, 1e-3)

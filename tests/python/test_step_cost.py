@@ -72,18 +72,20 @@ import sys, numpy as np
 from onnxgrad.api import CheckpointState, Module
 def peak():
     return 1024 * next(int(l.split()[1]) for l in open("/proc/self/status") if "VmHWM" in l)
+start = peak()
 state = CheckpointState.load_checkpoint(sys.argv[1] + "/checkpoint.safetensors")
 module = Module(sys.argv[1] + "/training_model.onnx", state)
 x = np.ones((8, 1024, 96), np.float32)
 before = peak()
 module(x, x)
-print(peak() - before)
+print(peak() - before, peak() - start)
 """
 
 
 def measured_memory(artifacts):
-    """What one step adds to the resident memory of a new process."""
-    return int(subprocess.check_output([sys.executable, "-c", MEASURE_STEP, artifacts.folder]))
+    """What one step adds to the resident memory of a new process, without and with loading."""
+    output = subprocess.check_output([sys.executable, "-c", MEASURE_STEP, artifacts.folder])
+    return [int(number) for number in output.split()]
 
 
 def executed_nodes(path, feeds, folder):
@@ -143,8 +145,8 @@ def test_recomputation_halves_the_memory_and_keeps_the_gradients(make, tmp_path)
         for more in ([], ["--recompute"])
     )
     sizes = [measured_memory(plain), measured_memory(rebuilt)]
-    assert sizes[1] < sizes[0] / 2
-    for artifacts, size in zip((plain, rebuilt), sizes, strict=True):
+    assert sizes[1][0] < sizes[0][0] / 2
+    for artifacts, (_, size) in zip((plain, rebuilt), sizes, strict=True):
         assert estimate(artifacts) == pytest.approx(size, rel=0.25)
 
     expected = generate(make(), tmp_path / "kept", *MEAN_SQUARE).run(FEEDS)
@@ -154,7 +156,7 @@ def test_recomputation_halves_the_memory_and_keeps_the_gradients(make, tmp_path)
         assert_close(value, expected[name], name=name)
 
     order = executed_nodes(artifacts.path("training"), artifacts.checkpoint | FEEDS, tmp_path)
-    again = [at for at, name in enumerate(order) if re.search("/again/(Softmax|Tanh)", name)]
+    again = [at for at, name in enumerate(order) if re.search("/again/(LayerNorm|Tanh)", name)]
     assert len(again) >= 5
     products = [at for at, name in enumerate(order) if "/grad/Gemm" in name]
     assert again[0] > min(at for at, name in enumerate(order) if name.startswith("loss/grad"))

@@ -29,7 +29,7 @@ export function asBytes(bytes: Bytes, what: string): Uint8Array {
   }
   if (bytes instanceof ArrayBuffer) return new Uint8Array(bytes);
   throw new TypeError(
-    `${what} is ${typeof bytes}, not bytes. Give a Uint8Array or an ArrayBuffer.`,
+    `${what} is ${typeof bytes}, not bytes. Give a Uint8Array, an ArrayBuffer or a Tensor's data.`,
   );
 }
 
@@ -61,7 +61,8 @@ async function readFile(read: ReadFile, name: string): Promise<Uint8Array> {
     throw failure(
       `cannot read ${name}`,
       cause,
-      'Give the folder that generate-artifacts wrote, with all of its files.',
+      'Give the folder that generate-artifacts wrote, with all of its files: as a `url` that is ' +
+        'served, or in Node through `read`.',
     );
   }
 }

@@ -107,6 +107,12 @@ export class TrainingSession {
     const { learningRate } = this.state;
     return this.#inTurn(async () => {
       const model = this.#model('optimizer');
+      if (this.#overwritesGradients) {
+        throw new Error(
+          'there are no gradients since the last reset. Call runTrainStep, runOptimizerStep and ' +
+            'lazyResetGrad in this order.',
+        );
+      }
       const feeds: Results = {};
       for (const port of model.inputs) {
         if (port.role === 'gradient') feeds[port.name] = this.#gradients.get(port);

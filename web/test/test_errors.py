@@ -86,6 +86,8 @@ def test_wrong_calls(web, tmp_path):
         session.setLearningRate("0.1")
     with pytest.raises(WebError, match="must have 1548 bytes of float32, but it has 3"):
         session.loadParametersBuffer(b"abc")
+    with pytest.raises(WebError, match="no gradients since the last reset"):
+        web.create(classifier(tmp_path / "fresh").folder).runOptimizerStep()
     session.release()
     with pytest.raises(WebError, match="released. Create another"):
         session.runTrainStep(rows(0))

@@ -11,7 +11,7 @@ from onnxgrad.api import CheckpointState
 from onnxgrad.errors import ModelError
 from onnxgrad.manifest import read_manifest
 
-# Keys in Flower's records. Its strategies fix the first three.
+# Keys in Flower's records. The first three are its strategies' defaults.
 ARRAYS, CONFIG, EXAMPLES, ORIGIN = "arrays", "config", "num-examples", "onnxgrad-origin"
 
 
@@ -21,7 +21,8 @@ class Weights:
     def __init__(self, artifacts: StrPath) -> None:
         self._folder = as_path("artifacts", artifacts)
         self._manifest = manifest = read_manifest(self._folder / "manifest.json")
-        self._names = [entry.name for entry in manifest.trainable + manifest.statistics]
+        self.statistics = [entry.name for entry in manifest.statistics]
+        self.names = [entry.name for entry in manifest.trainable + manifest.statistics]
         self.state = CheckpointState.load_checkpoint(self._folder / manifest.checkpoint)
 
     def model(self, kind: str) -> Path:
@@ -39,7 +40,7 @@ class Weights:
 
     def arrays(self) -> ArrayRecord:
         """At least float32: Flower averages in the type that it gets, and has no bfloat16."""
-        tensors = {name: self.state.parameters[name].data for name in self._names}
+        tensors = {name: self.state.parameters[name].data for name in self.names}
         return ArrayRecord(
             {
                 name: Array(tensor.astype(np.float32) if tensor.itemsize < 4 else tensor)
@@ -49,11 +50,11 @@ class Weights:
 
     def fault_of(self, arrays: ArrayRecord) -> str | None:
         """Why they cannot be loaded."""
-        if missing := [name for name in self._names if name not in arrays]:
+        if missing := [name for name in self.names if name not in arrays]:
             return f"{missing[0]!r} is missing"
-        if strays := sorted(arrays.keys() - set(self._names)):
+        if strays := sorted(arrays.keys() - set(self.names)):
             return f"{strays[0]!r} is no tensor that trains"
-        for name in self._names:
+        for name in self.names:
             own = self.state.parameters[name].data
             try:
                 other = arrays[name].numpy()
@@ -69,5 +70,5 @@ class Weights:
     def load(self, arrays: ArrayRecord, advice: str) -> None:
         if fault := self.fault_of(arrays):
             raise ModelError(f"the arrays do not fit {str(self._folder)!r}: {fault}. {advice}")
-        for name in self._names:
+        for name in self.names:
             self.state.parameters[name] = arrays[name].numpy()

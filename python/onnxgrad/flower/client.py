@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import Mod
@@ -40,14 +41,19 @@ class LocalTrainer:
     def load(self, arrays: ArrayRecord) -> None:
         self._weights.load(arrays, _SAME_SET)
 
-    def train(self, batches: Iterable[Batch], learning_rate: float) -> MetricRecord:
-        """Takes a step on each batch."""
+    def train(
+        self, batches: Iterable[Batch], learning_rate: float, proximal_mu: float = 0
+    ) -> MetricRecord:
+        """Takes a step on each batch. `proximal_mu` is FedProx's pull towards the start."""
         optimizer = self._optimizer or Optimizer(self._weights.model("optimizer"), self.module)
         self._optimizer = optimizer
         optimizer.set_learning_rate(learning_rate)
+        starts = [(p, p.data.copy()) for p in self.module._trainable] if proximal_mu else []
 
         def step(batch: Batch) -> Mapping[str, float]:
             loss = _loss(self.module.train(), batch)
+            for parameter, start in starts:
+                parameter.grad = proximal_mu * (parameter.data - start) + np.asarray(parameter.grad)
             optimizer.step()
             self.module.lazy_reset_grad()
             return {"train_loss": loss}
@@ -84,6 +90,8 @@ def client_app(
     app = ClientApp(mods=list(mods))
 
     def receive(message: Message, context: Context) -> tuple[LocalTrainer, ConfigRecord]:
+        if ARRAYS not in message.content or CONFIG not in message.content:
+            raise OptionError("keep the strategy's default arrayrecord_key and configrecord_key.")
         folder = artifacts(context) if callable(artifacts) else artifacts
         trainer, config = (
             LocalTrainer(folder, **module_options),
@@ -104,7 +112,9 @@ def client_app(
                 'the server sent no learning rate. Give train_config=ConfigRecord({"lr": 0.01}) '
                 "to the strategy's start."
             )
-        measured = trainer.train(train_batches(context, config), rate)
+        measured = trainer.train(
+            train_batches(context, config), rate, float(str(config.get("proximal-mu", 0)))
+        )
         return Message(
             RecordDict({ARRAYS: trainer.arrays(), "metrics": measured}), reply_to=message
         )

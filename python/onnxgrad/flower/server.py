@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
@@ -28,6 +28,11 @@ class CheckpointedStrategy(Strategy):
         self.strategy = strategy
         self.rounds_done = 0
         self._weights = Weights(artifacts)
+        if self._weights.statistics and hasattr(strategy, "noise_multiplier"):
+            raise ModelError(
+                "noise would make the running variances negative. Export the model in eval mode, "
+                "so that its BatchNorm layers keep their statistics."
+            )
         self._path = as_path("checkpoint", checkpoint)
         if self._path.exists():
             self._resume()
@@ -50,13 +55,21 @@ class CheckpointedStrategy(Strategy):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        usable = [reply for reply in replies if self._accepts(reply, is_update=True)]
+        usable = self._usable(replies, is_update=True)
+        updates = [reply.content.array_records[ARRAYS] for reply in usable if not reply.has_error()]
+        statistics = {
+            n: [update[n].numpy() for update in updates] for n in self._weights.statistics
+        }
         arrays, metrics = self.strategy.aggregate_train(self.rounds_done + 1, usable)
         if arrays is None:
             _log.warning(
                 "Round %d brought no usable update, and does not count", self.rounds_done + 1
             )
             return None, metrics
+        # A server's optimizer overshoots what was measured, and a variance may fall below 0.
+        for name, measured in statistics.items():
+            bounds = np.min(measured, axis=0), np.max(measured, axis=0)
+            arrays[name] = Array(np.clip(arrays[name].numpy(), *bounds))
         self._weights.load(arrays, "The strategy made them, so lower its learning rate or noise.")
         self.rounds_done += 1
         self._weights.state.properties[_ROUNDS] = self.rounds_done
@@ -72,8 +85,7 @@ class CheckpointedStrategy(Strategy):
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
-        usable = [reply for reply in replies if self._accepts(reply, is_update=False)]
-        return self.strategy.aggregate_evaluate(self.rounds_done, usable)
+        return self.strategy.aggregate_evaluate(self.rounds_done, self._usable(replies, False))
 
     def _resume(self) -> None:
         saved, weights = CheckpointState.load_checkpoint(self._path), self._weights
@@ -83,6 +95,19 @@ class CheckpointedStrategy(Strategy):
         if saved._origin != weights.state._origin or weights.state.load_from(saved).left:
             raise ModelError(f"{str(self._path)!r} belongs to other artifacts. {advice}")
         self.rounds_done = int(saved.properties[_ROUNDS])
+
+    def _usable(self, replies: Iterable[Message], is_update: bool) -> list[Message]:
+        """Strategies pair tensors by their places, and stop at metrics that some replies lack."""
+        usable = [reply for reply in replies if self._accepts(reply, is_update)]
+        contents = [reply.content for reply in usable if not reply.has_error()]
+        measured = [set(content.metric_records["metrics"]) for content in contents]
+        for content, names in zip(contents, measured):
+            for name in names - set.intersection(*measured):
+                del content.metric_records["metrics"][name]
+            if is_update:
+                arrays = content.array_records[ARRAYS]
+                content[ARRAYS] = ArrayRecord({name: arrays[name] for name in self._weights.names})
+        return usable
 
     def _accepts(self, reply: Message, is_update: bool) -> bool:
         """The strategy reports the replies that are errors."""
@@ -101,4 +126,6 @@ class CheckpointedStrategy(Strategy):
         examples = content.metric_records["metrics"].get(EXAMPLES)
         if not isinstance(examples, int | float) or not 0 < examples < np.inf:
             return f"{EXAMPLES!r} is {examples}, not a positive number"
+        if not np.isfinite(content.metric_records["metrics"].get("train_loss", 0)).all():
+            return "its 'train_loss' is not finite"
         return None
