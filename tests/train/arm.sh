@@ -38,6 +38,16 @@ cmake -S "$root" -B "$build" -G Ninja --toolchain "$root/cmake/aarch64-linux-gnu
   "-DPython_EXECUTABLE=$(command -v python)" >/dev/null
 cmake --build "$build" --target train-artifacts -j "${JOBS:-$(nproc)}"
 
+# qemu looks for each file under this root first. onnxruntime crashes on the description of some
+# hosts' processors, so it gets that of one Cortex-A72.
+machine=$build/machine
+cpus=$machine/sys/devices/system/cpu
+mkdir -p "$machine/proc" "$cpus"
+ln -sfn /usr/aarch64-linux-gnu/lib "$machine/lib"
+echo 0 | tee "$cpus/possible" "$cpus/present" >"$cpus/online"
+printf '%s\t: %s\n' processor 0 Features 'fp asimd' 'CPU implementer' 0x41 'CPU architecture' 8 \
+  'CPU variant' 0x0 'CPU part' 0xd08 'CPU revision' 3 >"$machine/proc/cpuinfo"
+
 PYTHONPATH=$root/tests/python:${PYTHONPATH:-} python "$root/tests/train/compare_with_host.py" \
-  qemu-aarch64 -L /usr/aarch64-linux-gnu -E "LD_LIBRARY_PATH=$libraries" \
+  qemu-aarch64 -cpu cortex-a72 -L "$machine" -E "LD_LIBRARY_PATH=$libraries" \
   "$build/cli/train-artifacts" --runtime "$sysroot"/wheel/onnxruntime/capi/libonnxruntime.so.*
