@@ -45,6 +45,12 @@ include(cmake/CheckpointSchema.cmake)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-sign-compare)
 if(ONNXGRAD_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    # Inline checks of each pointer take a third of the build's time. A null one crashes anyway, and
+    # the fuzzers, which Clang builds, have them all.
+    add_compile_options(-fno-sanitize=null,alignment,vptr,pointer-overflow
+                        --param=asan-instrumentation-with-call-threshold=0)
+  endif()
   add_compile_definitions(_GLIBCXX_ASSERTIONS)
   add_link_options(-fsanitize=address,undefined)
 endif()
