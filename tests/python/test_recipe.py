@@ -170,6 +170,16 @@ def test_predict_needs_no_labels_and_uses_the_running_statistics(target, tmp_pat
         assert_close(run(artifacts.path("prediction"), feeds)["y"], expected)
 
 
+def test_predict_reads_the_data_file_without_a_word(tmp_path, capfd):
+    weights = {"frozen": normal(40, 40), "W": normal(40, 2)}
+    graph = "g (float[3, 40] x) => (float[3, 2] y) { h = MatMul(x, frozen)  y = MatMul(h, W) }"
+    artifacts = generate(build_model(graph, weights), tmp_path, *MSE, "--requires-grad", "W")
+    assert (artifacts.folder / "frozen_weights.data").exists()
+    _, module, _ = artifacts.open()
+    assert_close(module.predict(normal(3, 40)), normal(3, 40) @ weights["frozen"] @ weights["W"])
+    assert not capfd.readouterr().err
+
+
 def test_grad_scale_averages_and_grad_norm_tells(artifacts):
     state, module, optimizer = artifacts.open()
     assert optimizer.grad_norm is None

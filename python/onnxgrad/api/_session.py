@@ -62,7 +62,7 @@ def open_session(
 ) -> InferenceSession:
     """Converts a model of target `ort` on the way; its optimizer model needs `trainable`."""
     label = repr(str(model)) if isinstance(model, Path) else "the model"
-    options, data_folder = options or default_options(), None
+    is_users, options, data_folder = options is not None, options or default_options(), None
     if converted := _core.convert_to_standard(model, trainable, predicts):
         model, data_folder = converted
         if data_folder is not None and _VERSION < _DATA_FOLDER_SINCE:
@@ -71,7 +71,7 @@ def open_session(
         if _config_entry(options, switch) is None:
             options.add_session_config_entry(switch, "1")
     try:
-        with _reading_data_from(data_folder, options):
+        with _reading_data_from(data_folder, options, restore=is_users):
             session = InferenceSession(
                 model,
                 options,
@@ -117,8 +117,10 @@ def _config_entry(options: SessionOptions, key: str) -> str | None:
 
 
 @contextlib.contextmanager
-def _reading_data_from(folder: Path | None, options: SessionOptions) -> Iterator[None]:
-    """The options may be the user's, and serve another model next, so the entry is taken back."""
+def _reading_data_from(
+    folder: Path | None, options: SessionOptions, restore: bool
+) -> Iterator[None]:
+    """The user's options may serve another model next. Restoring them logs a warning."""
     if folder is None:
         yield
         return
@@ -127,7 +129,8 @@ def _reading_data_from(folder: Path | None, options: SessionOptions) -> Iterator
     try:
         yield
     finally:
-        options.add_session_config_entry(_DATA_FOLDER, before)
+        if restore:
+            options.add_session_config_entry(_DATA_FOLDER, before)
 
 
 class BoundModel:
