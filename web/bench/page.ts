@@ -7,6 +7,8 @@ import * as tf from '@tensorflow/tfjs-core';
 import '@tensorflow/tfjs-core/dist/register_all_gradients.js';
 import { Tensor, TrainingSession } from 'onnxgrad-web';
 import { env } from 'onnxruntime-web';
+import mjs from 'onnxruntime-web/ort-wasm-simd-threaded.jsep.mjs?url';
+import wasm from 'onnxruntime-web/ort-wasm-simd-threaded.jsep.wasm?url';
 
 /** As benchmarks/browser.py writes it. The weights are in the layout of TensorFlow.js. */
 interface Job {
@@ -25,6 +27,7 @@ const labelsOf = ({ input }: Job): number[] =>
 
 async function onnxgrad(url: string, job: Job, threads: number): Promise<Step> {
   env.wasm.numThreads = threads;
+  env.wasm.wasmPaths = { mjs, wasm }; // Or else each thread would run this whole bundle.
   const session = await TrainingSession.create({ url });
   session.setLearningRate(RATE);
   const feeds = {

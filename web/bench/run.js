@@ -22,6 +22,11 @@ for (const backend of BACKENDS) {
   for (const count of new Set([1, isThreaded ? Number(threads) : 1])) {
     const name = isThreaded ? `${backend}, ${count} thread${count > 1 ? 's' : ''}` : backend;
     const page = await browser.newPage();
+    // An error in one of its threads would leave the backend's promise open for ever.
+    page.on('pageerror', (error) => {
+      console.error(`${name}: ${error}`);
+      page.close();
+    });
     await page.goto(server.url);
     /** @param {number} steps */
     const time = (steps) => page.evaluate((steps) => benchmark.timeSteps(steps), steps);

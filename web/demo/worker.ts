@@ -2,6 +2,7 @@
 
 import { expose } from 'comlink';
 import { Tensor, TrainingSession } from 'onnxgrad-web';
+import { env } from 'onnxruntime-web';
 import { CLASSES, type Drawing, fitted, paint, SIDE } from './drawings.js';
 
 /** The loss and the accuracy of one step. */
@@ -12,6 +13,8 @@ const STEPS = 120;
 const BATCH_SIZE = 24;
 const LEARNING_RATE = 0.005;
 const SHAKE = 0.25; // A few examples go a long way if each step sees them distorted anew.
+
+env.wasm.numThreads = 1; // The network is small, and further threads would each run this file.
 
 const context = new OffscreenCanvas(SIDE, SIDE).getContext('2d', {
   willReadFrequently: true,

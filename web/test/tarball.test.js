@@ -7,8 +7,14 @@ import { launch, serve } from '../tools/browser.js';
 
 const WEB = `${import.meta.dirname}/..`;
 const MAIN = `
+/// <reference types="vite/client" />
 import { Tensor, TrainingSession } from 'onnxgrad-web';
+import { env } from 'onnxruntime-web';
+import mjs from 'onnxruntime-web/ort-wasm-simd-threaded.jsep.mjs?url';
+import wasm from 'onnxruntime-web/ort-wasm-simd-threaded.jsep.wasm?url';
 
+env.wasm.wasmPaths = { mjs, wasm };
+env.wasm.numThreads = 2;
 const session = await TrainingSession.create({ url: 'out' });
 const feeds = {
   x: new Tensor('float32', [1, 2, 3, -1, 0, 2], [2, 3]),

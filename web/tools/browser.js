@@ -39,6 +39,7 @@ export async function bundle(root, folder) {
     root,
     logLevel: 'error',
     worker: { format: 'es' },
-    build: { outDir: folder, emptyOutDir: false, reportCompressedSize: false },
+    // TensorFlow.js makes its threads' script from a function's text, which minifying breaks.
+    build: { outDir: folder, emptyOutDir: false, reportCompressedSize: false, minify: false },
   });
 }
