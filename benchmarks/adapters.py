@@ -37,9 +37,9 @@ def _start(bench: Bench, case: str, peer: str, tokens: int) -> Task:
     if peer == "inference":
         return start("decoder_inference", bench.threads, model=model, **arguments)
     options = {"loss": "causal-lm", "no_cache": True, "lora": [f"*{p}_proj*" for p in "qkvo"]}
-    once = {"repeats": 1, "seconds": 0}
-    bench.generate(model, folder / case, peer, once, recompute=recompute, **options)
-    return start("decoder_step", bench.threads, folder=folder / case, **arguments)
+    once, output = {"repeats": 1, "seconds": 0}, folder / "artifacts" / case
+    bench.generate(model, output, peer, once, recompute=recompute, **options)
+    return start("decoder_step", bench.threads, folder=output, **arguments)
 
 
 def measure_adapters(bench: Bench, tokens: int) -> None:
