@@ -9,6 +9,7 @@ import dataclasses
 import gc
 import importlib.metadata
 import json
+import os
 import shutil
 import statistics
 import sys
@@ -186,9 +187,8 @@ def step(package: str, workload: str, folder: str, threads: int) -> Result:
 
 def _step(package: str, batch: tuple[Any, ...], folder: str, threads: int) -> Result:
     api = importlib.import_module(f"{package}.api")
-    options = _session_options(threads)
-    if package == "onnxgrad":  # As in a Module's default options.
-        options.enable_mem_pattern = options.enable_mem_reuse = False
+    os.environ["ORT_INTRA_OP_NUM_THREADS"] = str(threads)  # For a Module's default options.
+    options = None if package == "onnxgrad" else _session_options(threads)
     imports = _settle_memory()
     _state, module = _load_module(api, Path(folder), options)
     optimizer = api.Optimizer(Path(folder) / "optimizer_model.onnx", module)

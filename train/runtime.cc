@@ -58,6 +58,11 @@ absl::StatusOr<Runtime> Runtime::Load(const std::string& library, int threads) {
   runtime.threads_ = threads;
   ASSIGN_OR_RETURN(runtime.env_, runtime.Make(api.ReleaseEnv, api.CreateEnv,
                                               ORT_LOGGING_LEVEL_ERROR, "onnxgrad"));
+  // The sessions take turns, so one arena serves all. If the environment has one, this may fail.
+  ASSIGN_OR_RETURN(const auto memory, runtime.Make(api.ReleaseMemoryInfo, api.CreateCpuMemoryInfo,
+                                                   OrtArenaAllocator, OrtMemTypeDefault));
+  auto* const env = const_cast<OrtEnv*>(runtime.env());
+  runtime.Check(api.CreateAndRegisterAllocator(env, memory.get(), nullptr)).IgnoreError();
   return runtime;
 }
 
@@ -77,6 +82,7 @@ absl::StatusOr<Owned<OrtSessionOptions>> Runtime::OptionsFrom(const OrtSessionOp
   RETURN_IF_ERROR(Check(api_->DisableMemPattern(options.get())));
   std::vector<const char*> switches(kSessionSwitches.begin(), kSessionSwitches.end());
   if (recomputes) switches.push_back(kRecomputeSwitch);
+  if (given == nullptr) switches.push_back("session.use_env_allocators");
   for (const char* key : switches) {
     int is_set = 0;
     RETURN_IF_ERROR(Check(api_->HasSessionConfigEntry(options.get(), key, &is_set)));

@@ -56,7 +56,8 @@ OnnxgradStatus* OnnxgradUseRuntime(const struct OrtApi* api, const struct OrtEnv
                                    OnnxgradRuntime** runtime);
 
 // Loads libonnxruntime from a path, or by a name that the system's loader knows. Sessions without
-// options get that many `threads`; 0 means one for each core.
+// options get that many `threads`; 0 means one for each core. They share one memory arena, which
+// lasts as long as the runtime.
 OnnxgradStatus* OnnxgradLoadRuntime(const char* library, int32_t threads,
                                     OnnxgradRuntime** runtime);
 void OnnxgradReleaseRuntime(OnnxgradRuntime* runtime);

@@ -29,7 +29,17 @@ def default_options() -> SessionOptions:
     # The planned block would come on top of what the first run took, which doubles the peak. And a
     # buffer that is to be reused would wait from the forward pass to the backward pass.
     options.enable_mem_pattern = options.enable_mem_reuse = False
+    # The sessions take turns, so the optimizer's temporaries fit where the activations were.
+    options.add_session_config_entry("session.use_env_allocators", "1")
     return options
+
+
+def renew_shared_arena() -> None:
+    """Later sessions get a new arena. The old one is freed with the last session that uses it."""
+    kind, memory = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, onnxruntime.OrtMemType.DEFAULT
+    with contextlib.suppress(RuntimeError):  # Older versions keep the first.
+        info = onnxruntime.OrtMemoryInfo("Cpu", kind, 0, memory)
+        onnxruntime.create_and_register_allocator(info, None)
 
 
 def providers_for(device: Device) -> list[Provider]:

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from onnxgrad.api._session import (
     metadata_of,
     open_session,
     providers_for,
+    renew_shared_arena,
     signature_of,
 )
 from onnxgrad.api._sources import Content, HeldEvalModel, as_source, manifest_of, origin_of
@@ -74,6 +76,9 @@ class Module:
             inputs = manifest.models["training"].inputs
             self._stored |= {port.name for port in inputs if port.role in _STORED_ROLES}
             self._recomputes = manifest.recompute
+        if session_options is None:
+            renew_shared_arena()
+            weakref.finalize(self, renew_shared_arena)
         self._session = open_session(source, self._options, providers, recomputes=self._recomputes)
         self._parameters = self._find_parameters(self._session)
         self._gradient_names = self._outputs_with_role("gradient")
