@@ -160,6 +160,21 @@ absl::Status Enrol(Value matrix, const AdapterSite& site, ImportedModel& model,
   return absl::OkStatus();
 }
 
+// The two matrices of the adapter that an export left as nodes beside this weight, or none.
+std::vector<Value> ExportedAdapter(const ImportedModel& model, const AdapterSite& site) {
+  const std::string stem =
+      Text(site.weight().def()->name,
+           site.layer.kind == LayerKind::kEmbedding ? ".lora_embedding_" : ".lora_");
+  const auto a = model.values.find(stem + "A"), b = model.values.find(stem + "B");
+  if (a == model.values.end() || b == model.values.end()) return {};
+  return {a->second, b->second};
+}
+
+bool IsAdapterMatrix(const AdapterSite& site) {
+  const std::string& name = site.weight().def()->name;
+  return MatchesGlob("*.lora_?", name) || MatchesGlob("*.lora_embedding_?", name);
+}
+
 AdapterInfo InfoOf(const Adapter& adapter, bool is_module) {
   const AdapterSite& site = *adapter.site;
   return {.kind = NameOf(site.layer.kind),
@@ -216,6 +231,12 @@ absl::StatusOr<std::vector<Selection::Glob>> AdaptModel(Arena& arena, ImportedMo
   std::map<std::string, Value> a_of_module;
   for (const auto& [index, matching_globs] : globs_of_site) {
     const AdapterSite& site = sites[index];
+    if (IsAdapterMatrix(site)) continue;
+    if (const std::vector<Value> exported = ExportedAdapter(model, site); !exported.empty()) {
+      for (const size_t glob : matching_globs)
+        globs[glob].matches.insert(globs[glob].matches.end(), exported.begin(), exported.end());
+      continue;
+    }
     // By the original name, so that two exports of one module start alike.
     const std::string label =
         site.is_part() ? site.module + ".weight" : record.PreferredName(site.weight());
