@@ -6,36 +6,22 @@ import shutil
 import signal
 import string
 
-import huggingface_hub
 import numpy as np
 import onnxruntime_genai as genai
 import pytest
 import tokenizers
 import torch
-import transformers
 from decoder_exports import make_model, with_genai
+from letter_models import chat, write_lines
 from safetensors.numpy import load_file
 
 from onnxgrad.__main__ import main
 from onnxgrad.api import Optimizer
-from onnxgrad.errors import InvalidFileError
-from onnxgrad.finetuning.examples import read_examples
-from onnxgrad.finetuning.tokenizer import Tokenizer
 
 LETTERS = ["<end>", "<user>", "<assistant>", " ", *string.ascii_lowercase]
 TEMPLATE = """{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}
 {% if add_generation_prompt %}<assistant>{% endif %}"""
 FACTS = {"sky": "blue", "grass": "green", "blood": "red", "night is": "black"}
-
-
-def chat(*turns):
-    roles = ["user", "assistant"] * len(turns)
-    return {"messages": [{"role": role, "content": text} for role, text in zip(roles, turns)]}
-
-
-def write_lines(path, records):
-    path.write_text("".join(json.dumps(record) + "\n" for record in records))
-    return path
 
 
 @pytest.fixture(scope="module")
@@ -143,101 +129,6 @@ def test_other_files_are_never_replaced(finetune, source, tmp_path):
     assert not (tmp_path / "out" / "artifacts").exists()
 
 
-def learnt(example):
-    return [label for label in example.labels if label >= 0]
-
-
-@pytest.mark.filterwarnings("ignore:.*without the chat template")
-@pytest.mark.parametrize(
-    ("record", "parts"),
-    [
-        ({"text": "abc"}, ["abc", "<end>"]),
-        ({"prompt": "ab ", "completion": "cd"}, ["cd", "<end>"]),
-        (chat("a", "b", "c", "b"), ["b", "<end>", "b", "<end>"]),
-        (
-            {
-                "prompt": chat("a", "b", "c")["messages"],
-                "completion": chat("", "d")["messages"][1:],
-            },
-            ["d", "<end>"],
-        ),
-    ],
-)
-def test_only_replies_are_learnt(record, parts, source, tmp_path):
-    (example,) = read_examples(write_lines(tmp_path / "d", [record]), Tokenizer(source), 32)
-    assert learnt(example) == ids_of(*parts)
-
-
-def test_a_real_template_gives_the_tokens_of_transformers(tmp_path):
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    huggingface_hub.snapshot_download(name, allow_patterns="*.json", local_dir=tmp_path)
-    record = chat("Größe?", "  Zwölf 🙂\u2028", "Why?", "Because.")
-    (tmp_path / "d").write_text(json.dumps(record, ensure_ascii=False), "utf-8")
-    (example,) = read_examples(tmp_path / "d", Tokenizer(tmp_path), 99)
-    oracle = transformers.AutoTokenizer.from_pretrained(tmp_path)
-    assert example.tokens == oracle.apply_chat_template(record["messages"])["input_ids"]
-    assert (
-        oracle.decode(learnt(example)).lstrip("\n")
-        == "  Zwölf 🙂\u2028<|im_end|>Because.<|im_end|>"
-    )
-
-
-def test_a_template_that_rewrites_earlier_turns(source, tmp_path):
-    folder = shutil.copytree(source, tmp_path / "thinking")
-    thinking = TEMPLATE.replace(
-        "{{ m.content }}", "{{ 'hm ' if loop.last and m.role == 'assistant' }}{{ m.content }}"
-    )
-    (folder / "chat_template.jinja").write_text(thinking)
-    data = write_lines(tmp_path / "d", [chat("b", "b", "c", "d")])
-    (example,) = read_examples(data, Tokenizer(folder), 32)
-    assert learnt(example) == ids_of("b", "<end>", "hm d", "<end>")
-    assert example.labels[:4] == [-100] * 4
-
-
-def test_a_template_stays_in_its_sandbox(source, tmp_path):
-    folder = shutil.copytree(source, tmp_path / "hostile")
-    (folder / "chat_template.jinja").write_text("{{ messages.__class__.__mro__ }}")
-    with pytest.raises(InvalidFileError, match="unsafe"):
-        read_examples(write_lines(tmp_path / "d", [chat("a", "b")]), Tokenizer(folder), 32)
-
-
-def test_a_file_as_windows_saves_it(source, tmp_path):
-    clean = write_lines(tmp_path / "clean", [chat(*fact) for fact in FACTS.items()])
-    text = "\ufeff" + clean.read_text().replace("\n", " \r\n\r\n").rstrip()
-    (tmp_path / "saved").write_bytes(text.encode())
-    tokenizer = Tokenizer(source)
-    assert read_examples(tmp_path / "saved", tokenizer, 32) == read_examples(clean, tokenizer, 32)
-
-
-@pytest.mark.parametrize(
-    ("line", "cause"),
-    [
-        (b'{"text": "a",}', "no JSON at column"),
-        (b'["a"]', "no JSON object"),
-        (b'{"question": "a"}', "'question'"),
-        (b'{"prompt": "a", "completion": 4}', "int"),
-        (b'{"text": " "}', "empty"),
-        (b'{"text": "\xe4"}', "UTF-8"),
-        (b'{"text": "\\ud83d"}', "surrogate"),
-        (b'{"messages": [{"role": "bot", "content": "a"}]}', "role"),
-        (json.dumps(chat("a")).encode(), "assistant"),
-        (json.dumps(chat("a" * 40, "b")).encode(), "--max-length"),
-    ],
-)
-def test_a_bad_line_is_named(line, cause, source, tmp_path):
-    (tmp_path / "d").write_bytes(b'{"text": "ab"}\n\n' + line)
-    with pytest.raises(InvalidFileError, match=f"line 3: .*{cause}"):
-        read_examples(tmp_path / "d", Tokenizer(source), 32)
-
-
-def test_a_long_example_is_cut_with_a_warning(source, tmp_path):
-    with pytest.warns(UserWarning, match="line 1, are cut after 4 tokens"):
-        (example,) = read_examples(
-            write_lines(tmp_path / "d", [{"text": "abcdef"}]), Tokenizer(source), 4
-        )
-    assert example.tokens == ids_of("abcd")
-
-
 @pytest.mark.parametrize(
     ("architecture", "precision"), [("gemma2", "fp32"), ("llama", "fp16"), ("llama", "int4")]
 )
@@ -249,6 +140,9 @@ def test_a_tuned_model_is_tuned_again(architecture, precision, finetune, source,
     assert finetune("--steps", 1, folder=tmp_path / "out" / "model", out="again") == 0
     first, later = (losses_in(tmp_path / out)[0]["training_loss"] for out in ("out", "again"))
     assert float(later) < float(first) - 0.1
+    before, after = (load_file(tmp_path / out / "trained.safetensors") for out in ("out", "again"))
+    assert not any(name.count(".lora_") > 1 for name in after)
+    assert after.keys() >= {name for name in before if "qkv_proj" not in name}
     assert finetune("--steps", 5, "--learning-rate", 0.003) == 2  # Another model into that folder.
 
 

@@ -1,5 +1,6 @@
 """LoRA adapters learn to describe the functions of Python's standard library, as its authors do."""
 
+import datetime
 import importlib
 import inspect
 from pathlib import Path
@@ -10,9 +11,10 @@ from flwr.app import UserConfig
 from federated.task import Indices, Task
 from onnxgrad.api import Module
 from onnxgrad.artifacts import generate_artifacts
-from onnxgrad.finetuning.examples import as_batch
+from onnxgrad.finetuning.batches import IGNORED, as_batch
+from onnxgrad.finetuning.records import RecordEncoder
 from onnxgrad.finetuning.source import Source
-from onnxgrad.finetuning.tokenizer import IGNORED, Tokenizer
+from onnxgrad.finetuning.tokenizer import Tokenizer
 from onnxgrad.flower import Batch
 
 _MODULES = ("base64", "cmath", "heapq", "math", "operator", "shutil", "statistics", "time")
@@ -21,14 +23,15 @@ _MODULES = ("base64", "cmath", "heapq", "math", "operator", "shutil", "statistic
 class Docstrings(Task):
     def __init__(self, config: UserConfig) -> None:
         self._source = Source.find(str(Path(str(config["language-model"])).expanduser()), None)
-        tokenizer = Tokenizer(self._source.folder)
+        tokenizer, limit = Tokenizer(self._source.folder), self._source.length_limit(None)
+        encoder = RecordEncoder(tokenizer, limit, datetime.date.today())
         self._examples, topics = [], []
         for topic, module in enumerate(_MODULES):
             for name, function in inspect.getmembers(importlib.import_module(module), callable):
                 if not name.startswith("_") and (text := inspect.getdoc(function)):
                     question = {"role": "user", "content": f"What does {module}.{name} do?"}
                     answer = {"role": "assistant", "content": text.splitlines()[0]}
-                    self._examples.append(tokenizer.encode_chat([question, answer], 0, None))
+                    self._examples.append(encoder.encode({"messages": [question, answer]})[0])
                     topics.append(topic)
         super().__init__(config, np.array(topics))
 

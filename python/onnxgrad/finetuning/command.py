@@ -34,7 +34,14 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--steps", metavar="N", type=_COUNT, help="default: three passes over the examples")
     add("--batch-size", metavar="N", type=_COUNT, default=4, help="default: 4")
     add("--learning-rate", metavar="X", type=_POSITIVE, default=3e-4, help="default: 3e-4")
-    add("--max-length", metavar="N", type=_COUNT, help="in tokens (default: at most 1024)")
+    add(
+        "--max-length",
+        metavar="N",
+        type=_COUNT,
+        help="cut examples after N tokens (default: cut none, and refuse a chat of over 2048)",
+    )
+    add("--ignore-keys", metavar="KEY", nargs="+", default=[], help="of the examples, not to learn")
+    add("--new-examples", action="store_true", help="go on with the run in OUT on other examples")
     held_out = parser.add_mutually_exclusive_group().add_argument
     held_out("--eval-data", metavar="FILE", type=Path, help="examples to evaluate on")
     held_out(

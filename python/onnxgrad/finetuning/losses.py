@@ -6,6 +6,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from onnxgrad.finetuning.files import replacing
+
 
 @dataclass
 class Losses:
@@ -14,8 +16,12 @@ class Losses:
     training: dict[int, float] = field(default_factory=dict)
     held_out: dict[int, float] = field(default_factory=dict)
 
+    def latest(self) -> str:
+        curves = {"training": self.training, "held out": self.held_out}
+        return ", ".join(f"{name} {c[max(c)]:.3f}" for name, c in curves.items() if c)
+
     def write(self, folder: Path) -> None:
-        with (folder / "losses.csv").open("w", newline="") as file:
+        with replacing(folder / "losses.csv") as draft, draft.open("w", newline="") as file:
             table = csv.writer(file)
             table.writerow(["step", "training_loss", "held_out_loss"])
             for step in sorted(self.training | self.held_out):
@@ -28,4 +34,5 @@ class Losses:
         axes.set(xlabel="step", ylabel="loss per learnt token", ylim=(0, None))
         axes.locator_params("x", integer=True)
         axes.legend()
-        figure.savefig(folder / "losses.png", dpi=120)
+        with replacing(folder / "losses.png") as draft:
+            figure.savefig(draft, format="png", dpi=120)
