@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -136,6 +137,57 @@ def test_running_statistics_travel_and_16_bit_weights_are_averaged(tmp_path):
     assert min(result["variance"].min() for result in results.values()) > 0
 
 
+def restarts(job, folder):
+    command = [ROOT / ".venv-flower/bin/python", ROOT / "tests/federated/restarts.py", job, folder]
+    quiet = os.environ | {"FLWR_TELEMETRY_ENABLED": "0"}
+    return json.loads(subprocess.check_output(command, env=quiet).splitlines()[-1])
+
+
+def test_a_restarted_strategy_keeps_its_state(tmp_path):
+    prepare(tmp_path, [4, 4, 4])
+    for name in restarts("moments", tmp_path):
+        whole, restarted = (
+            load_file(tmp_path / f"{name}-{way}.safetensors") for way in ("whole", "restarted")
+        )
+        np.testing.assert_allclose(restarted["w"], whole["w"], atol=1e-5, err_msg=name)
+        assert len(list(tmp_path.glob(f"{name}-restarted.*.npz"))) == 1
+
+
+def test_the_privacy_budget_holds_across_restarts(tmp_path):
+    prepare(tmp_path, [4, 4, 4])
+    found = restarts("budget", tmp_path)
+    assert found["whole"][0] == 2 and found["whole at 5"][0] == 4
+    assert found["restarted"] == pytest.approx(found["whole"])
+    assert found["released"] == pytest.approx(found["whole"])
+    assert found["raised"] == pytest.approx(found["whole at 5"])
+    assert "without privacy accounting" in found["unaccounted"]
+
+
+@pytest.mark.parametrize("target", ["standard", "ort"])
+def test_no_running_variance_becomes_negative(target, tmp_path):
+    prepare(tmp_path, [4, 4, 4], target=target)
+    graph = """g (float[n, 4] x) => (float[n, 3] y) {
+      normalized, m, v = BatchNormalization <training_mode = 1> (x, scale, shift, mean, variance)
+      y = Gemm (normalized, w, b)
+    }"""
+    weights = {name: WEIGHTS[name] for name in "wb"}
+    weights |= dict.fromkeys(["scale", "shift", "mean", "variance"], np.ones(4, np.float32))
+    generate(build_model(graph, weights), tmp_path, *OPTIONS, target=target)
+    found = restarts("statistics", tmp_path)
+    assert "running variances negative" in found["local noise"]
+    assert found["rounds with a negative variance"] == 0
+
+
+def test_the_example_starts_flower_without_usage_reports(tmp_path):
+    (tmp_path / "flwr").write_text('#!/bin/sh\necho "$@"; /usr/bin/env\n')
+    (tmp_path / "flwr").chmod(0o755)
+    command = [sys.executable, EXAMPLE / "run.py", "--run-config", "rounds=1"]
+    lines = subprocess.check_output(command, env={"PATH": str(tmp_path)}, text=True).splitlines()
+    assert lines[0] == f"run {EXAMPLE} --stream --run-config rounds=1"
+    off = {"FLWR_TELEMETRY_ENABLED=0", "RAY_USAGE_STATS_ENABLED=0", "ORT_DISABLE_TELEMETRY=1"}
+    assert off <= set(lines)
+
+
 def test_the_rounds_finish_although_a_node_is_killed(tmp_path):
     shares = prepare(tmp_path, [6, 11])
     with Federation(tmp_path / "home") as federation:
@@ -191,7 +243,7 @@ def test_the_example_tunes_adapters(tmp_path):
     letters.save(str(model / "tokenizer.json"))
     (model / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<end>"}))
     (model / "chat_template.jinja").write_text(
-        "{% for m in messages %}<{{ m.role }}>{{ m.content[:12] | trim }}<end>{% endfor %}"
+        "{% for m in messages %}<{{ m.role }}>{{ m.content | trim }}<end>{% endfor %}"
         "{% if add_generation_prompt %}<assistant>{% endif %}"
     )
     with Federation(tmp_path / "home", simulated=2) as federation:

@@ -1,9 +1,11 @@
 """The tensors of a set of artifacts that travel between the server and its clients."""
 
+import functools
 import hashlib
 from pathlib import Path
 
 import numpy as np
+import onnx
 from flwr.app import Array, ArrayRecord
 
 from onnxgrad._arguments import StrPath, as_path
@@ -38,6 +40,23 @@ class Weights:
         """Differs between sets with other frozen weights or another LoRA scale."""
         return hashlib.sha256(self.state._origin.encode()).hexdigest()[:16]
 
+    def check_takes_noise(self) -> None:
+        if self.statistics:
+            raise ModelError(
+                "noise would make the running variances negative. Export the model in eval mode, "
+                "so that its BatchNorm layers keep their statistics."
+            )
+
+    @functools.cached_property
+    def _variances(self) -> set[str]:
+        """The running statistics that the eval model's BatchNormalization nodes divide by."""
+        if not self.statistics:
+            return set()
+        nodes = onnx.load(self.model("eval"), load_external_data=False).graph.node
+        uncast = {node.output[0]: node.input[0] for node in nodes if node.op_type == "Cast"}
+        read = [node.input[4] for node in nodes if node.op_type == "BatchNormalization"]
+        return {uncast.get(name, name) for name in read} & set(self.statistics)
+
     def arrays(self) -> ArrayRecord:
         """At least float32: Flower averages in the type that it gets, and has no bfloat16."""
         tensors = {name: self.state.parameters[name].data for name in self.names}
@@ -65,6 +84,8 @@ class Weights:
             with np.errstate(over="ignore"):
                 if not np.isfinite(other.astype(own.dtype, copy=False)).all():
                     return f"{name!r} holds a NaN or an infinity"
+            if name in self._variances and (other < 0).any():
+                return f"{name!r} is a running variance, but negative, as noise can make it"
         return None
 
     def load(self, arrays: ArrayRecord, advice: str) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
+from flwr.clientapp.mod import LocalDpMod
 from flwr.clientapp.typing import Mod
 from numpy.typing import NDArray
 
@@ -107,6 +108,8 @@ def client_app(
     @app.train()
     def train(message: Message, context: Context) -> Message:
         trainer, config = receive(message, context)
+        if any(isinstance(mod, LocalDpMod) for mod in mods):
+            trainer._weights.check_takes_noise()
         if not isinstance(rate := config.get("lr"), int | float):
             raise OptionError(
                 'the server sent no learning rate. Give train_config=ConfigRecord({"lr": 0.01}) '

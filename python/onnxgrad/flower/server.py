@@ -11,29 +11,29 @@ from flwr.serverapp.strategy import Strategy
 from onnxgrad._arguments import StrPath, as_path
 from onnxgrad.api import CheckpointState
 from onnxgrad.errors import ModelError
+from onnxgrad.flower._strategy_state import StrategyState
 from onnxgrad.flower._weights import ARRAYS, EXAMPLES, ORIGIN, Weights
 
-_ROUNDS = "federated_rounds"  # A property of the checkpoint.
+_ROUNDS, _STRATEGY = "federated_rounds", "federated_strategy"  # Properties of the checkpoint.
 _log = logging.getLogger("flwr")  # `flwr run --stream` shows this one.
 
 
 class CheckpointedStrategy(Strategy):
     """Wraps any of Flower's strategies, and goes on from `checkpoint` if that exists.
 
-    The wrapped strategy and the clients see the rounds numbered across restarts. A round without
-    a usable update does not count.
+    The strategy's own state and the privacy that it has spent go on too. The wrapped strategy and
+    the clients see the rounds numbered across restarts. A round without a usable update does not
+    count.
     """
 
     def __init__(self, strategy: Strategy, artifacts: StrPath, checkpoint: StrPath) -> None:
         self.strategy = strategy
         self.rounds_done = 0
         self._weights = Weights(artifacts)
-        if self._weights.statistics and hasattr(strategy, "noise_multiplier"):
-            raise ModelError(
-                "noise would make the running variances negative. Export the model in eval mode, "
-                "so that its BatchNorm layers keep their statistics."
-            )
         self._path = as_path("checkpoint", checkpoint)
+        self._state = StrategyState(strategy, self._path)
+        if any(hasattr(layer, "noise_multiplier") for layer in self._state.layers):
+            self._weights.check_takes_noise()
         if self._path.exists():
             self._resume()
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -73,7 +73,9 @@ class CheckpointedStrategy(Strategy):
         self._weights.load(arrays, "The strategy made them, so lower its learning rate or noise.")
         self.rounds_done += 1
         self._weights.state.properties[_ROUNDS] = self.rounds_done
+        self._weights.state.properties[_STRATEGY] = self._state.save(self.rounds_done)
         CheckpointState.save_checkpoint(self._weights.state, self._path)
+        self._state.discard(self.rounds_done - 1)
         return arrays, metrics
 
     def configure_evaluate(
@@ -95,6 +97,8 @@ class CheckpointedStrategy(Strategy):
         if saved._origin != weights.state._origin or weights.state.load_from(saved).left:
             raise ModelError(f"{str(self._path)!r} belongs to other artifacts. {advice}")
         self.rounds_done = int(saved.properties[_ROUNDS])
+        state = str(saved.properties[_STRATEGY]) if _STRATEGY in saved.properties else None
+        self._state.restore(state, self.rounds_done)
 
     def _usable(self, replies: Iterable[Message], is_update: bool) -> list[Message]:
         """Strategies pair tensors by their places, and stop at metrics that some replies lack."""
