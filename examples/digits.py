@@ -1,7 +1,10 @@
 """Trains a small classifier on scikit-learn's handwritten digits, on stock onnxruntime."""
 
+import os
 import tempfile
 from pathlib import Path
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime reads this as it loads.
 
 import numpy as np
 import onnx.parser

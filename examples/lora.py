@@ -15,6 +15,9 @@ import tempfile
 from pathlib import Path
 from typing import Any, Literal
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime reads this as it loads.
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
 import numpy as np
 import peft
 import torch

@@ -4,8 +4,11 @@ python lora_ort_loop.py ARTIFACT_DIR LEARNING_RATE
 """
 
 import json
+import os
 import sys
 from pathlib import Path
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime reads this as it loads.
 
 import numpy as np
 from onnxruntime.training.api import CheckpointState, Module, Optimizer

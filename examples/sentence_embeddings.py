@@ -1,6 +1,6 @@
 """Fine-tunes a downloaded ONNX file without PyTorch: adapters, a custom loss, and an export.
 
-    pip install onnxruntime huggingface_hub tokenizers
+    pip install '.[finetune]'
     python examples/sentence_embeddings.py [-o tuned.onnx]
 
 As downloaded, all-MiniLM-L6-v2 finds "The room was clean" nearer to "The room was dirty" than to a
@@ -9,14 +9,19 @@ sentences that are nearer to their paraphrase than to their opposite.
 """
 
 import argparse
+import os
 import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime reads this as it loads.
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
 import numpy as np
 import onnxruntime
+import tokenizers
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
@@ -47,6 +52,16 @@ def ranking_loss(forward: onnxgrad.Forward) -> onnxgrad.Value:
     sentence, same, opposite = (ops.Slice(triples, 1, i, i + 1) for i in range(3))
     lead = ops.ReduceSum(sentence * (same - opposite), [2])
     return ops.MeanAll(ops.Op("Softplus", [-lead / TEMPERATURE]))
+
+
+def load_tokenizer() -> Tokenizer:
+    """It pads to the longest text of a batch."""
+    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on.
+        tokenizer.padding = tokenizers.Padding()
+        return tokenizer.compile()
+    tokenizer.enable_padding()
+    return tokenizer
 
 
 def encode(tokenizer: Tokenizer, triples: Array) -> Feeds:
@@ -81,8 +96,7 @@ def main() -> None:
     output = parser.parse_args().output
 
     original = hf_hub_download(REPOSITORY, "onnx/model.onnx")
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.enable_padding()  # To the longest of a batch.
+    tokenizer = load_tokenizer()
     lines = Path(__file__).with_name("sentence_pairs.txt").read_text().splitlines()
     triples = np.array([line.split(" | ") for line in lines if not line.startswith("#")])
     training, held_out = triples[:-HELD_OUT], encode(tokenizer, triples[-HELD_OUT:])

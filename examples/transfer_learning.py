@@ -1,6 +1,6 @@
 """Makes a classifier of your own texts from a downloaded network, in two stages.
 
-    pip install onnxruntime huggingface_hub tokenizers
+    pip install '.[finetune]'
     python examples/transfer_learning.py [FILE...] [-o classifier.onnx]
 
 Each FILE is one class, with one text on each line. Without files, it learns to tell from which
@@ -9,6 +9,7 @@ package of Python's standard library a docstring comes. A fifth of the texts is 
 
 import argparse
 import ast
+import os
 import sys
 import sysconfig
 import tempfile
@@ -16,7 +17,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime reads this as it loads.
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
 import numpy as np
+import tokenizers
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
@@ -71,6 +76,10 @@ def batches(tokenizer: Tokenizer, examples: list[Example], seed: int = 0) -> Ite
 
 def load_tokenizer() -> Tokenizer:
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on.
+        tokenizer.truncation = tokenizers.Truncation(max_length=MOST_TOKENS)
+        tokenizer.padding = tokenizers.Padding()
+        return tokenizer.compile()
     tokenizer.enable_truncation(MOST_TOKENS)
     tokenizer.enable_padding()
     return tokenizer

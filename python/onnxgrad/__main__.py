@@ -2,6 +2,7 @@
 
 import argparse
 import contextvars
+import os
 import signal
 import sys
 import warnings
@@ -23,6 +24,9 @@ def _run(parsed: argparse.Namespace) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 0 when done, 1 if the input is refused or a write fails, and 2 for bad usage."""
+    # Both libraries read these as they load, so the commands import them only later.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     parser = argparse.ArgumentParser(
         prog="onnxgrad", description="Tools around generate-artifacts, which makes the artifacts."
     )
