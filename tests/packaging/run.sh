@@ -1,18 +1,19 @@
 #!/usr/bin/env bash
-# Installs onnxgrad in each of the three ways, and uses the result away from the checkout.
+# Installs onnxgrad in each of the three ways and with each extra, and uses the result away from
+# the checkout.
 #
-#   tests/packaging/run.sh BUILD_DIR WHEEL [wheel|git|cmake]...
+#   tests/packaging/run.sh BUILD_DIR WHEEL [wheel|extras|git|cmake]...
 set -euo pipefail
 
 root=$(cd "$(dirname "$0")/../.." && pwd)
 build=$(realpath "$1")
 wheel=$(realpath "$2")
 shift 2
-[[ $# -gt 0 ]] || set -- wheel git cmake
+[[ $# -gt 0 ]] || set -- wheel extras git cmake
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
-cp -r "$root/examples" "$root/tests/packaging/use_package.py" "$scratch"
+cp -r "$root/examples" "$root"/tests/packaging/use_{package,extra}.py "$scratch"
 cd "$scratch"
 unset PYTHONPATH LD_LIBRARY_PATH
 readonly EXAMPLE=examples/custom_gradients
@@ -74,6 +75,18 @@ check_wheel() {
 import_in_both_orders() {
   PYTHONPATH=beside "$interpreter" use_package.py onnxgrad "${others[@]}"
   PYTHONPATH=beside "$interpreter" use_package.py "${others[@]}" onnxgrad
+}
+
+# Nothing is pinned, so each extra gets the newest releases that it admits, as a user does.
+check_extras() {
+  local extra
+  for extra in runtime finetune flower; do
+    python -m venv --without-pip "$extra-venv"
+    python -m pip --python "$extra-venv/bin/python" install -q --no-compile "${wheel}[$extra]"
+    cp -r "$root/tests/released/7fa2308/tuning" "$extra-job"
+    (cd "$extra-job" && "../$extra-venv/bin/python" ../use_extra.py "$extra" >/dev/null)
+    rm -r "$extra-venv"
+  done
 }
 
 check_git() {
