@@ -90,6 +90,17 @@ def test_nan_weights_replace_no_good_result(monkeypatch, capsys):
     assert "NaN" in capsys.readouterr().err and contents("out") == good
 
 
+@pytest.mark.filterwarnings("ignore:step . is skipped")
+@pytest.mark.parametrize(
+    ("overflows", "steps", "status"), [(2, 1, 0), (3, 1, 1), (3, 2, 0), (9, 5, 1)]
+)
+def test_overflows_are_tried_again_but_not_for_ever(overflows, steps, status, monkeypatch):
+    norms = iter([np.inf] * overflows)
+    monkeypatch.setattr(Optimizer, "grad_norm", property(lambda _: next(norms, 1.0)))
+    assert finetune("--steps", steps) == status
+    assert Path("out/model").exists() == (status == 0)
+
+
 def read_until_a_step_is_shown(descriptor):
     shown = b""
     while b", training" not in shown:

@@ -45,8 +45,10 @@ def texts_in(value: Any) -> Iterator[str]:
 
 
 def _message(given: Any, is_allowed: Callable[[str], bool]) -> Message:
-    if not isinstance(given, dict) or given.get("role") not in _ROLES:
-        raise ValueError(f'needs a "role", one of {", ".join(_ROLES)}')
+    role = given.get("role") if isinstance(given, dict) else None
+    if role not in _ROLES:
+        found = "" if role is None else f", not {role!r}"
+        raise ValueError(f'needs a "role", one of {", ".join(_ROLES)}{found}')
     # Logs and tables write null or an empty list for a field that a message lacks.
     message = {key: value for key, value in given.items() if value not in (None, [])}
     if unknown := [key for key in message if key not in _KEYS and not is_allowed(key)]:

@@ -16,6 +16,7 @@ from onnxgrad.errors import Error, ModelError, OptionError
 from onnxgrad.finetuning.losses import Losses
 
 CHECKPOINT = "trained.safetensors"
+IF_NOT_FINITE = "Lower --learning-rate, or if the model is in float16, start from one in float32."
 
 
 @dataclass(frozen=True)
@@ -121,10 +122,7 @@ class SavedRun:
 
     def save(self) -> None:
         if not self._is_finite():
-            raise ModelError(
-                "the weights became NaN or infinite, and were not saved. Lower --learning-rate, or "
-                "if the model computes in float16, start from one in float32."
-            )
+            raise ModelError(f"the weights became NaN, and were not saved. {IF_NOT_FINITE}")
         self.state.properties["losses"] = json.dumps(vars(self.losses))
         path = self.out / CHECKPOINT
         CheckpointState.save_checkpoint(self.state, path, include_optimizer_state=True)

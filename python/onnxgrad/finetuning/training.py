@@ -2,19 +2,22 @@
 
 import math
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
 
 from onnxgrad.api import LinearLRScheduler, Module, Optimizer
-from onnxgrad.errors import Error, ModelError
+from onnxgrad.errors import Error, ModelError, TrainingWarning
 from onnxgrad.finetuning.batches import Example, as_batch, examples_of_step
 from onnxgrad.finetuning.interruptions import noting_interruptions
-from onnxgrad.finetuning.saved_run import Plan, SavedRun
+from onnxgrad.finetuning.saved_run import IF_NOT_FINITE, Plan, SavedRun
 
 _EVALUATIONS = 10
 _SECONDS_BETWEEN_SAVES = 300
+_ATTEMPTS = 3  # On a batch whose gradients are not finite.
+_MOST_SKIPPED_IN_A_ROW = 3
 
 
 def train(
@@ -35,13 +38,23 @@ def train(
     schedule = LinearLRScheduler(optimizer, steps // 20, steps, plan.learning_rate)
     if held_out and not losses.held_out:
         losses.held_out[taken] = _mean_loss(module.eval(), held_out, batch_size)
-    saved_at = time.monotonic()
+    saved_at, last_applied = time.monotonic(), taken
     bar = tqdm(range(taken + 1, steps + 1), "training", steps, initial=taken, unit="step")
     with noting_interruptions() as interrupted:
         try:
             for step in bar:
                 batch = examples_of_step(examples, step - 1, batch_size, seed)
-                losses.training[step] = _learn(module.train(), optimizer, batch)
+                losses.training[step], is_applied = _learn(module.train(), optimizer, batch)
+                if is_applied:
+                    last_applied = step
+                elif step - last_applied >= min(_MOST_SKIPPED_IN_A_ROW, steps - taken):
+                    raise ModelError(
+                        f"the gradients were not finite from step {last_applied + 1} on, so "
+                        f"nothing is learnt. {IF_NOT_FINITE}"
+                    )
+                else:
+                    message = f"step {step} is skipped, since its gradients are not finite."
+                    warnings.warn(message, TrainingWarning, stacklevel=1)
                 schedule.step()
                 if held_out and (step == steps or step % math.ceil(steps / _EVALUATIONS) == 0):
                     losses.held_out[step] = _mean_loss(module.eval(), held_out, batch_size)
@@ -62,11 +75,16 @@ def train(
         )
 
 
-def _learn(module: Module, optimizer: Optimizer, batch: list[Example]) -> float:
-    loss = _loss_of(module, batch)
-    optimizer.step()
-    module.lazy_reset_grad()
-    return loss
+def _learn(module: Module, optimizer: Optimizer, batch: list[Example]) -> tuple[float, bool]:
+    """The loss, and whether the weights changed. An overflow lowers float16's loss scale."""
+    for _ in range(_ATTEMPTS):
+        loss = _loss_of(module, batch)
+        optimizer.step()
+        is_applied = math.isfinite(optimizer.grad_norm or 0)
+        module.lazy_reset_grad()
+        if is_applied:
+            break
+    return loss, is_applied
 
 
 def _mean_loss(module: Module, examples: list[Example], batch_size: int) -> float:
@@ -85,8 +103,5 @@ def _loss_of(module: Module, examples: list[Example]) -> float:
         )
     loss = float(module(*(batch[name] for name in module.input_names())))
     if not math.isfinite(loss):
-        raise ModelError(
-            f"the loss became {loss}, and was not saved. Lower --learning-rate, or if the model "
-            "computes in float16, start from one in float32."
-        )
+        raise ModelError(f"the loss became {loss}, and was not saved. {IF_NOT_FINITE}")
     return loss
