@@ -240,6 +240,8 @@ def test_the_example_tunes_adapters(tmp_path):
     tokens = ["<end>", "<user>", "<assistant>", *"abcdefghijklmnopqrstuvwxyz "]
     letters = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(tokens)}, []))
     letters.add_special_tokens(tokens[:3])
+    # The model's context is short, so its tokenizer reads twelve letters of each message.
+    letters.normalizer = tokenizers.normalizers.Replace(tokenizers.Regex("(?<=.{12}).+"), "")
     letters.save(str(model / "tokenizer.json"))
     (model / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<end>"}))
     (model / "chat_template.jinja").write_text(

@@ -12,7 +12,9 @@ from onnxgrad.finetuning.files import replacing
 from onnxgrad.finetuning.source import Source, is_weights, read_json
 
 # The folder is made to be shipped, and any file that is not known here may be private.
-_SERVED = ["config.json", "*_config.json", "special_tokens_map.json", "added_tokens.json"]
+_CONFIGS = ("genai", "generation", "tokenizer", "preprocessor", "processor", "quantize", "ort")
+_SERVED = [f"{kind}_config.json" for kind in _CONFIGS]
+_SERVED += ["config.json", "special_tokens_map.json", "added_tokens.json"]
 _SERVED += ["tokenizer.*", "vocab.json", "vocab.txt", "merges.txt", "*.model", "*.tiktoken"]
 _SERVED += ["tekken.json", "chat_template.json", "*.jinja"]
 _SERVED += ["configuration_*.py", "tokenization_*.py", "processing_*.py"]
@@ -27,7 +29,7 @@ def write_tuned_folder(
     source: Source, artifacts: Path, checkpoint: Path, folder: Path, private: Sequence[Path]
 ) -> list[str]:
     """Returns the names of the files that were left out, as copies of `private` always are."""
-    left_out = []
+    left_out, private = [], [path for path in private if path.exists()]
     for name in source.files():
         original, copy = source.folder / name, folder / name
         if is_weights(name):
