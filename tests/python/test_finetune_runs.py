@@ -19,7 +19,7 @@ from released_sets import RELEASES
 from safetensors.numpy import load_file
 
 from onnxgrad.__main__ import main
-from onnxgrad.api import CheckpointState, Optimizer
+from onnxgrad.api import Optimizer
 from onnxgrad.finetuning.saved_run import locked
 
 COMMAND = [sys.executable, "-m", "onnxgrad", "finetune"]
@@ -70,9 +70,9 @@ def test_a_released_run_resumes_as_if_never_stopped(options, released):
 
 
 def test_a_released_run_with_nan_weights_ships_nothing(released, capsys):
-    state = CheckpointState.load_checkpoint("out/trained.safetensors")
-    state.parameters["mix.lora_B"].data = state.parameters["mix.lora_B"].data * np.nan
-    CheckpointState.save_checkpoint(state, "out/trained.safetensors", True)
+    path = Path("out/trained.safetensors")
+    good = load_file(path)["mix.lora_B"]
+    path.write_bytes(path.read_bytes().replace(good.tobytes(), (good * np.nan).tobytes()))
     assert main([*RELEASED, "--steps", "3"]) == 1
     assert "NaN" in capsys.readouterr().err and not Path("out/model").exists()
 
