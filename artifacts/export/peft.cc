@@ -1,8 +1,10 @@
 #include "artifacts/export/peft.h"
 
+#include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "absl/strings/match.h"
 #include "artifacts/export/trained_weights.h"
 #include "checkpoint/checkpoint.h"
 #include "parameters/adapters/matrix.h"
@@ -27,7 +29,8 @@ absl::StatusOr<Modules> ByModule(const std::vector<TrainedAdapter>& adapters) {
   if (nameless.empty()) return modules;
   return Refusal("--format peft: the model does not tell which one PyTorch module each of ",
                  QuoteAll(nameless, 3), " belongs to. Adapt a packed weight by its parts, such as ",
-                 "'*q_proj*', or give --format onnx-adapter.");
+                 "'*q_proj*', and keep a GenAI model beside its genai_config.json; or give ",
+                 "--format onnx-adapter.");
 }
 
 absl::Status AddTensors(const std::string& module, const std::vector<TrainedAdapter>& parts,
@@ -55,6 +58,21 @@ absl::Status AddTensors(const std::string& module, const std::vector<TrainedAdap
   return absl::OkStatus();
 }
 
+// PEFT wraps a CAUSAL_LM in a class that passes it tokens alone. Without a task it passes on
+// whatever the model takes, as one must that also reads an encoder's results, pictures or speech.
+bool IsCausalLanguageModel(const ExportJob& job) {
+  const Settings& loss = job.set.manifest.value().loss;
+  const auto is_of_other_model = [](const PortInfo& input) {
+    const auto has = [&input](const char* word) { return absl::StrContains(input.name, word); };
+    return input.role == Role::kInput &&
+           (input.name.starts_with("decoder_") || has("encoder") || has("cross") ||
+            (IsFloat(input.type.dtype) && !has("past") && !has("cache") && !has("mask") &&
+             input.name != "inputs_embeds"));
+  };
+  return loss.contains("type") && loss.at("type") == Setting("causal-lm") &&
+         std::ranges::none_of(EvalInputs(job), is_of_other_model);
+}
+
 }  // namespace
 
 absl::StatusOr<std::vector<OutputFile>> PeftFiles(const ExportJob& job) {
@@ -67,12 +85,10 @@ absl::StatusOr<std::vector<OutputFile>> PeftFiles(const ExportJob& job) {
   }
   ASSIGN_OR_RETURN(const std::vector<TrainedAdapter> adapters, TrainedAdapters(job));
   ASSIGN_OR_RETURN(const Modules modules, ByModule(adapters));
-  const Settings& loss = job.set.manifest->loss;
-  const bool is_causal = loss.contains("type") && loss.at("type") == Setting("causal-lm");
   const double alpha = LoraSetting(job, "alpha");
   Json config = {
       {"peft_type", "LORA"},
-      {"task_type", is_causal ? Json("CAUSAL_LM") : Json()},
+      {"task_type", IsCausalLanguageModel(job) ? Json("CAUSAL_LM") : Json()},
       {"inference_mode", true},
       {"r", std::llround(LoraSetting(job, "rank"))},
       {"lora_alpha", alpha == std::floor(alpha) ? Json(std::llround(alpha)) : Json(alpha)},
