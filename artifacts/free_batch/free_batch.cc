@@ -50,7 +50,14 @@ absl::StatusOr<Batch> FreeInputs(onnx::GraphProto& graph) {
   }
   if (batch.input.empty())
     return Refusal("--free-batch: no input declares a first axis, so no batch size is fixed.");
-  ForEachGraph(graph, [](onnx::GraphProto& each, auto) { each.clear_value_info(); });
+  ForEachGraph(graph, [](onnx::GraphProto& each, auto) {
+    std::set<std::string> weights;
+    for (const onnx::TensorProto& weight : each.initializer()) weights.insert(weight.name());
+    // The dynamo exporter notes there which weights are parameters, and what they were made from.
+    KeepIf(*each.mutable_value_info(), [&weights](const onnx::ValueInfoProto& info) {
+      return weights.contains(info.name()) && info.metadata_props_size() > 0;
+    });
+  });
   return batch;
 }
 
