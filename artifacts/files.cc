@@ -161,6 +161,7 @@ absl::StatusOr<std::vector<OutputFile>> AllFiles(Generation& g, const Checkpoint
   for (size_t i = 0; i < returned; ++i) {
     ASSIGN_OR_RETURN(g.report.files[i].content, files[i].content.Read());
   }
+  if (g.options.return_models) g.report.files.back().content = FormatManifest(g.manifest);
   return files;
 }
 

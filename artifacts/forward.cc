@@ -7,6 +7,7 @@
 #include "autograd/function_rules.h"
 #include "loss/objective.h"
 #include "parameters/constant_weights.h"
+#include "parameters/recorded_calls.h"
 
 namespace onnxgrad {
 namespace {
@@ -63,6 +64,9 @@ absl::Status LoadRules(Generation& g) {
 }
 
 absl::Status ReadModel(Generation& g) {
+  ModelFile& file = *g.files.front();
+  ASSIGN_OR_RETURN(Repairs repairs, RepairWeights(file));
+  RestoreTrainingMode(file.mutable_proto());
   ASSIGN_OR_RETURN(g.model, g.options.no_cache
                                 ? ImportWithoutCache(g.arena, g.files.front(), ImportSettings(g))
                                 : ImportModel(g.arena, g.files.front(), ImportSettings(g)));
@@ -72,8 +76,10 @@ absl::Status ReadModel(Generation& g) {
         "), and padding on "
         "the left may change the loss unnoticed. To train on whole sequences, give --no-cache."));
   }
-  TakeWeightsFromConstants(g.files.front()->proto(), g.model);
-  g.record = ReadExportRecord(g.model, g.files.front()->proto(), g.files.front()->directory());
+  TakeWeightsFromConstants(file.proto(), g.model);
+  g.record = ReadExportRecord(g.model, file.proto(), file.directory(), std::move(repairs));
+  RETURN_IF_ERROR(
+      StopRecordedGradients(g.arena, file.proto(), !g.options.stop_gradient.empty(), g.model));
   g.manifest.stop_gradient = TensorsToStop(g.model, g.record, g.options);
   return absl::OkStatus();
 }

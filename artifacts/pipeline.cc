@@ -106,7 +106,10 @@ absl::Status TileLargeTensors(Generation& g) {
 absl::Status MakeTrainingGraph(Generation& g) {
   Values roots = MakeRandomnessRepeatable(g.arena, g.roots);
   // On target `ort`, the runtime updates the statistics in place.
-  if (!IsOrt(g)) roots = AppendUpdatedStatistics(g.arena, roots, g.graphs.parameters.statistics);
+  if (!IsOrt(g)) {
+    roots = AppendUpdatedStatistics(g.arena, roots, g.graphs.parameters.statistics,
+                                    g.record.has_unbiased_running_variance);
+  }
   g.graphs.updated_statistics.assign(roots.begin() + std::ssize(g.forward.outputs), roots.end());
   g.graphs.training = {"training", g.forward.inputs, g.forward.outputs};
   g.graphs.training.SetRoots(roots);

@@ -1,5 +1,7 @@
 #include "artifacts/summary.h"
 
+#include <algorithm>
+
 #include "absl/strings/match.h"
 #include "base/dtype.h"
 #include "optim/update.h"
@@ -129,6 +131,7 @@ absl::Status Summarize(Generation& g) {
   manifest.frozen = g.report.frozen;
   manifest.statistics = g.report.statistics;
   manifest.constants = g.report.constants;
+  std::ranges::copy(g.graphs.parameters.repairs, std::back_inserter(manifest.repairs));
   manifest.forward_outputs = InfoOf(g.model.outputs);
   return absl::OkStatus();
 }

@@ -116,6 +116,24 @@ void Read(const OrderedJson& json, AdapterInfo& adapter) {
   ForEachField(adapter, [&json](const char* key, auto& field) { json.at(key).get_to(field); });
 }
 
+OrderedJson Write(const WeightRepair& repair) {
+  OrderedJson json = {{"kind", repair.kind}, {"name", repair.name}, {"source", repair.source}};
+  if (!repair.shape.empty()) json["shape"] = repair.shape;
+  if (repair.transposed) json["transposed"] = true;
+  for (const auto& [output, input] : repair.readers)
+    json["readers"].push_back(OrderedJson::array({output, input}));
+  return json;
+}
+
+void Read(const OrderedJson& json, WeightRepair& repair) {
+  json.at("kind").get_to(repair.kind);
+  json.at("name").get_to(repair.name);
+  json.at("source").get_to(repair.source);
+  repair.shape = json.value("shape", Ints());
+  repair.transposed = json.value("transposed", false);
+  if (json.contains("readers")) json["readers"].get_to(repair.readers);
+}
+
 template <typename Item>
 OrderedJson Write(const std::vector<Item>& items) {
   OrderedJson list = OrderedJson::array();
@@ -174,6 +192,7 @@ void Read(const OrderedJson& json, Manifest& manifest) {
   Read(json.at("optimizer"), manifest.optimizer);
   if (json.contains("lora")) Read(json["lora"], manifest.lora);
   if (json.contains("adapters")) Read(json["adapters"], manifest.adapters);
+  if (json.contains("repairs")) Read(json["repairs"], manifest.repairs);
   if (json.contains("stop_gradient")) json["stop_gradient"].get_to(manifest.stop_gradient);
   if (json.contains("head")) Read(json["head"], manifest.head);
   if (json.contains("no_decay")) json["no_decay"].get_to(manifest.no_decay);
@@ -211,6 +230,7 @@ std::string FormatManifest(const Manifest& manifest) {
                       {"forward_outputs", Write(manifest.forward_outputs)}};
   if (!manifest.lora.empty()) json["lora"] = Write(manifest.lora);
   if (!manifest.adapters.empty()) json["adapters"] = Write(manifest.adapters);
+  if (!manifest.repairs.empty()) json["repairs"] = Write(manifest.repairs);
   if (!manifest.stop_gradient.empty()) json["stop_gradient"] = manifest.stop_gradient;
   if (!manifest.head.empty()) json["head"] = Write(manifest.head);
   if (!manifest.no_decay.empty()) json["no_decay"] = manifest.no_decay;

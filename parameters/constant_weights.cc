@@ -1,9 +1,12 @@
 #include "parameters/constant_weights.h"
 
 #include <algorithm>
+#include <set>
 
 #include "absl/strings/match.h"
+#include "parameters/names.h"
 #include "parameters/uses.h"
+#include "parameters/weight_products.h"
 
 namespace onnxgrad {
 namespace {
@@ -13,49 +16,56 @@ bool IsKernel(Value tensor, const Uses& uses) {
          std::ranges::any_of(uses.Of(tensor), IsLayerWeight);
 }
 
-// PyTorch's exporters and onnxblock's blocks name their Constant nodes so, and put no weights
-// there.
-bool IsFromPyTorchOrBlock(Value tensor) {
-  return tensor.def()->name.starts_with("onnx::") ||
-         absl::StrContains(tensor.def()->name, "/Constant_");
+// PyTorch's exporters and onnxblock's blocks put no weights into Constant nodes.
+bool IsFromPyTorchOrBlock(Value tensor, bool is_pytorch_file) {
+  const std::string& name = tensor.def()->name;
+  return name.starts_with("onnx::") || absl::StrContains(name, "/Constant_") ||
+         (is_pytorch_file && !IsOneOf(LeafOf(name), {"weight", "bias"}));
 }
 
 }  // namespace
 
 void TakeWeightsFromConstants(const onnx::ModelProto& proto, ImportedModel& model) {
-  if (model.constants.empty() ||
-      (proto.producer_name() == "pytorch" && !model.initializers.empty()))
-    return;
+  if (model.constants.empty()) return;
   const Uses uses(AllNodes(ValuesOf(model.outputs)));
   const auto is_kernel = [&](Value tensor) { return IsKernel(tensor, uses); };
-  if (std::ranges::any_of(model.initializers, is_kernel, &Initializer::value) ||
-      std::ranges::none_of(model.constants, is_kernel))
-    return;
+  const bool has_stored_kernels =
+      std::ranges::any_of(model.initializers, is_kernel, &Initializer::value);
+  const bool is_pytorch_file = proto.producer_name() == "pytorch" && !model.initializers.empty();
+  const bool holds_all_weights =
+      !has_stored_kernels && std::ranges::any_of(model.constants, is_kernel);
+  std::set<std::string> of_loss;
+  for (const onnx::NodeProto& node : proto.graph().node()) {
+    if (node.doc_string() == kLibraryNodeMark)
+      of_loss.insert(node.output().begin(), node.output().end());
+  }
+  // Beside initializers, a Constant counts only as a part of a layer. One that is added must have a
+  // number for each output, unlike an offset or a mask.
+  const auto is_part_of_layer = [&](Value tensor) {
+    const bool is_vector =
+        std::ranges::count_if(tensor.shape(), [](const Dim& dim) { return !dim.Is(1); }) == 1;
+    return std::ranges::any_of(uses.Of(tensor), [&](const Use& use) {
+      const Node* layer = LayerOfBias(use);
+      const bool is_table = use.node->Is("Gather") && use.slot == 0 && tensor.rank() == 2 &&
+                            !use.node->inputs[1].def()->contents;
+      return IsLayerWeight(use) || is_table ||
+             (is_vector && layer != nullptr &&
+              (layer == use.node || AsWeightLayer(*layer) || layer->op_type.starts_with("Conv")));
+    });
+  };
   std::erase_if(model.constants, [&](Value tensor) {
     if (!IsFloat(tensor.dtype()) || tensor.rank() == 0 || tensor.def()->baked ||
-        IsFromPyTorchOrBlock(tensor))
+        IsFromPyTorchOrBlock(tensor, is_pytorch_file) || of_loss.contains(tensor.def()->name) ||
+        !(holds_all_weights || is_part_of_layer(tensor)))
       return false;
     model.initializers.push_back({tensor});
     return true;
   });
 }
 
-void WarnOfConstantLayers(const ImportedModel& model, std::vector<std::string>& warnings) {
+void WarnOfPlaceholderWeights(const ImportedModel& model, std::vector<std::string>& warnings) {
   const std::vector<const Node*> nodes = AllNodes(ValuesOf(model.outputs));
   const Uses uses(nodes);
-  std::vector<std::string> constants;
-  std::string arguments;
-  for (const Value tensor : model.constants) {
-    if (IsFromPyTorchOrBlock(tensor) || !IsKernel(tensor, uses)) continue;
-    constants.push_back(tensor.def()->name);
-    arguments += Text(" ", Quote(tensor.def()->name));
-  }
-  if (!constants.empty()) {
-    warnings.push_back(Text("the model keeps the weights of ", Count(constants.size(), "layer"),
-                            " in Constant nodes, which do not train by default. To train them too, "
-                            "give --requires-grad '*'",
-                            arguments, "."));
-  }
   std::vector<std::string> filled;
   for (const Node* node : nodes) {
     if (node->Is("ConstantOfShape") && node->inputs[0].constant_ints() &&

@@ -10,12 +10,12 @@
 
 namespace onnxgrad {
 
-// Some producers, such as Paddle2ONNX, keep every weight in a Constant node. In such a file, the
-// float tensors of those nodes become initializers, and are then judged like any others.
+// Some producers, such as Paddle2ONNX, keep every weight in a Constant node, and some tools leave a
+// few there. Those tensors become initializers, and are then judged like any others.
 void TakeWeightsFromConstants(const onnx::ModelProto& proto, ImportedModel& model);
 
-// Warns of the layers that the default choice of parameters passes over for that reason.
-void WarnOfConstantLayers(const ImportedModel& model, std::vector<std::string>& warnings);
+// Warns of layers whose weights are computed by ConstantOfShape, and so cannot train.
+void WarnOfPlaceholderWeights(const ImportedModel& model, std::vector<std::string>& warnings);
 
 }  // namespace onnxgrad
 

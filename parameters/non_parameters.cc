@@ -9,7 +9,9 @@
 #include "base/dtype.h"
 #include "parameters/names.h"
 #include "parameters/tables.h"
+#include "parameters/tensor_values.h"
 #include "parameters/uses.h"
+#include "parameters/weight_products.h"
 
 namespace onnxgrad {
 namespace {
@@ -73,7 +75,7 @@ bool IsMask(const Tensor& tensor, const std::vector<Use>& uses) {
 }
 
 bool IsNamedAsConstant(Value weight, const std::vector<Use>& uses) {
-  const std::string& name = weight.def()->name;
+  const std::string name = WithoutToolSuffixes(weight.def()->name);
   if (absl::StrContains(name, "/Constant_") || name.starts_with("_inlfunc_") ||
       name.ends_with("_buffer") ||
       IsOneOf(LeafOf(name), {"running_mean", "running_var", "inv_freq", "cos_cached", "sin_cached",
@@ -81,8 +83,13 @@ bool IsNamedAsConstant(Value weight, const std::vector<Use>& uses) {
     return true;
   }
   // Exporters number folded weights too, so such a name counts only for a lone number.
-  return (IsNumberedName(name) || name.starts_with("scalar_tensor")) &&
+  return (IsNumberedName(name) || name.starts_with("scalar_tensor") ||
+          absl::StrContains(name, "_output_")) &&
          Product(weight.shape()).Is(1) && std::ranges::none_of(uses, IsLayerWeight);
+}
+
+bool IsNamedAsParameter(Value weight) {
+  return IsOneOf(LeafOf(WithoutToolSuffixes(weight.def()->name)), {"weight", "bias"});
 }
 
 // A layer that feeds a sine, as in a SIREN network, is no table of frequencies.
@@ -92,8 +99,7 @@ bool LooksLearnt(Value weight, const std::vector<Use>& uses) {
   const auto is_layer = [&](const Use& use) {
     return IsLayerWeight(use) && (long_axes > 1 || !use.node->Is("MatMul"));
   };
-  return IsOneOf(LeafOf(weight.def()->name), {"weight", "bias"}) ||
-         std::ranges::any_of(uses, is_layer);
+  return IsNamedAsParameter(weight) || std::ranges::any_of(uses, is_layer);
 }
 
 // Why a tensor is no parameter, and why that judgement, or the opposite one, is in doubt.
@@ -102,16 +108,19 @@ struct Verdict {
   std::string doubt;
 };
 
+Verdict LikelyConstant(const char* reason) { return {reason, reason}; }
+
 // tf2onnx and Paddle2ONNX store scalars with the shape [1] or [1, 1, 1, 1].
-Verdict JudgeOneNumber(Value weight, const std::vector<Use>& uses) {
+Verdict JudgeOneNumber(Value weight, const std::vector<Use>& uses, const ExportRecord& record) {
   const std::string name = absl::AsciiStrToLower(weight.def()->name);
   const auto is_bias_of_one_output = [](const Use& use) {
     const Node* layer = LayerOfBias(use);
     return layer != nullptr &&
            (layer == use.node || layer->outputs[0].dim(layer->Is("MatMul") ? -1 : 1).Is(1));
   };
-  if (LooksLearnt(weight, uses) || absl::StrContains(name, "bias") ||
-      absl::StrContains(name, "readvariableop") || std::ranges::any_of(uses, IsLayerWeight) ||
+  const auto has = [&name](const char* word) { return absl::StrContains(name, word); };
+  if (LooksLearnt(weight, uses) || has("bias") || has("readvariableop") || has("batchnorm") ||
+      has("gamma") || has("beta") || std::ranges::any_of(uses, IsLayerWeight) ||
       std::ranges::any_of(uses, is_bias_of_one_output)) {
     return {};
   }
@@ -119,38 +128,67 @@ Verdict JudgeOneNumber(Value weight, const std::vector<Use>& uses) {
     return IsOneOf(use.node->op_type, {"Max", "Min", "Clip", "Greater", "Less"});
   };
   if (std::ranges::all_of(uses, is_bound)) return {.reason = "a bound"};
-  if (absl::StrContains(name, "const")) return {.reason = "named as a buffer or constant"};
-  return {.doubt = "one number"};
+  if (has("const")) return {.reason = "named as a buffer or constant"};
+  // PyTorch writes a number of the code with no axes, so one with an axis is likely a parameter.
+  return record.names_only_module_tensors ? Verdict{.doubt = "one number"}
+                                          : LikelyConstant("one number");
 }
 
-// As in (image - mean) / deviation, before any layer.
+// As in (image - mean) / deviation or image * scale + offset, before any layer.
 bool NormalizesInput(const Use& use) {
-  Value x = use.node->inputs[0];
-  if (use.slot != 1 || !(IsOneOf(use.node->op_type, {"Sub", "Div"}) ||
-                         (use.node->Is("Mul") && ProducerIf(x, "Sub") != nullptr)))
-    return false;
+  const Node& node = *use.node;
+  if (!IsOneOf(node.op_type, {"Sub", "Div", "Mul", "Add"}) || use.slot > 1) return false;
+  Value x = node.inputs[1 - use.slot];
+  const Value operand = node.inputs[use.slot];
+  // A table of positions, or a gain on the input, is more than a number for each channel.
+  const bool is_per_channel = operand.has_rank() && operand.rank() >= 3 && x.has_rank() &&
+                              x.rank() == 4 && Product(operand.shape()).constant().value_or(0) <= 4;
+  const bool centers_or_divides =
+      use.slot == 1 &&
+      (node.Is("Sub") || node.Is("Div") || (node.Is("Mul") && ProducerIf(x, "Sub") != nullptr));
+  if (!centers_or_divides && !is_per_channel) return false;
   for (int steps = 0; steps < 8 && Producer(x) != nullptr; ++steps) {
-    if (!IsOneOf(Producer(x)->op_type, {"Sub", "Div", "Mul", "Cast", "Transpose", "Resize"})) break;
+    if (!IsOneOf(Producer(x)->op_type, {"Sub", "Div", "Mul", "Add", "Cast", "Transpose", "Resize",
+                                        "Reshape", "Unsqueeze", "Identity", "Pad"}))
+      break;
     x = Producer(x)->inputs[0];
   }
   return Producer(x) == nullptr && x.def()->tensor == nullptr;
 }
 
-Verdict JudgeValues(Value weight, const std::vector<Use>& uses) {
+Verdict JudgeTable(Value weight, const std::vector<Use>& uses) {
+  constexpr int64_t kLongestLearntWave = 15;
   const Tensor& tensor = *weight.def()->tensor;
   const bool is_layers = std::ranges::any_of(uses, IsLayerWeight);
-  if (!is_layers && IsMask(tensor, uses)) return {.reason = "mask"};
-  if (ElementCount(tensor.dims) == 1) return JudgeOneNumber(weight, uses);
-  if (!LooksLearnt(weight, uses) && std::ranges::all_of(uses, NormalizesInput))
-    return {.doubt = "they normalize an input"};
   const bool is_kernel = std::ranges::all_of(
       uses, [](const Use& use) { return use.slot == 1 && use.node->op_type.starts_with("Conv"); });
-  const Table table =
-      RecognizeTable(tensor, /*also_columns=*/!is_layers && !LooksLearnt(weight, uses));
+  // Whisper and Marian keep their sinusoidal positions in the weight of an embedding.
+  const bool may_be_positions =
+      !is_layers && (!IsNamedAsParameter(weight) || absl::StrContains(weight.def()->name, "pos"));
+  const Table table = RecognizeTable(tensor, /*also_columns=*/may_be_positions);
+  if (table == Table::kNone) return {};
   if (is_kernel && table == Table::kCounting)
     return {.reason = "a fixed kernel that counts from 0"};
   if (is_kernel && table == Table::kLongWaves) return {.reason = "a fixed Fourier basis or filter"};
-  return {.doubt = table == Table::kNone ? "" : "its values follow a formula"};
+  // A small filter may have learnt to be smooth, and a bias or gain may start as a ramp.
+  const bool is_bias_or_gain =
+      weight.rank() == 1 && (IsNamedAsParameter(weight) || std::ranges::any_of(uses, LayerOfBias));
+  if (is_bias_or_gain ||
+      (is_layers && table == Table::kWaves && tensor.dims.back() <= kLongestLearntWave))
+    return {};
+  return LikelyConstant("its values follow a formula");
+}
+
+Verdict JudgeValues(Value weight, const std::vector<Use>& uses, const ExportRecord& record) {
+  const Tensor& tensor = *weight.def()->tensor;
+  const auto is_state = [](const Use& use) { return IsFirstState(use.node->op_type, use.slot); };
+  if (std::ranges::all_of(uses, is_state) && IsUniform(tensor))
+    return LikelyConstant("the first state of a recurrent layer");
+  if (std::ranges::none_of(uses, IsLayerWeight) && IsMask(tensor, uses)) return {.reason = "mask"};
+  if (!LooksLearnt(weight, uses) && std::ranges::all_of(uses, NormalizesInput))
+    return LikelyConstant("normalizes an input");
+  if (ElementCount(tensor.dims) == 1) return JudgeOneNumber(weight, uses, record);
+  return JudgeTable(weight, uses);
 }
 
 // The exporter's own word counts before the tensor's shape, name and values.
@@ -165,7 +203,7 @@ Verdict Judge(Value weight, const std::vector<Use>& uses, const ExportRecord& re
   if (!role.empty()) return {role};
   if (is_parameter) return {*is_parameter ? "" : "the exporter's buffer or constant"};
   if (IsNamedAsConstant(weight, uses)) return {"named as a buffer or constant"};
-  return uses.empty() ? Verdict() : JudgeValues(weight, uses);
+  return uses.empty() ? Verdict() : JudgeValues(weight, uses, record);
 }
 
 }  // namespace
@@ -183,8 +221,21 @@ NonParameters FindNonParameters(const ImportedModel& model, const ExportRecord& 
     const auto [reason, doubt] = Judge(weight, uses, record);
     if (!reason.empty()) found[weight.def()] = reason;
     if (!doubt.empty()) doubts[weight.def()] = doubt;
-    if (reason.empty() && !record.Of(weight).is_parameter && !LooksLearnt(weight, uses))
+    if ((reason.empty() || reason == doubt) && !record.Of(weight).is_parameter &&
+        !LooksLearnt(weight, uses))
       maybe_tables.push_back(weight);
+  }
+  // Converters give a fixed kernel a bias of zeros.
+  const auto is_bias_of_fixed_kernel = [&found](const Use& use) {
+    return use.slot == 2 && use.node->op_type.starts_with("Conv") &&
+           found.contains(TraceWeight(use.node->inputs[1]).weight.def());
+  };
+  for (const Initializer& initializer : model.initializers) {
+    const Value bias = initializer.value;
+    const std::vector<Use> uses = bias.rank() == 1 ? all_uses.Of(bias) : std::vector<Use>();
+    if (!uses.empty() && std::ranges::all_of(uses, is_bias_of_fixed_kernel) &&
+        !record.Of(bias).is_parameter && IsUniform(*bias.def()->tensor))
+      found[bias.def()] = "the bias of a fixed kernel";
   }
 
   const auto is_wave = [](const Node& node) { return node.Is("Sin") || node.Is("Cos"); };

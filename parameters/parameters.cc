@@ -7,9 +7,11 @@
 #include "autograd/differentiate.h"
 #include "base/dtype.h"
 #include "checkpoint/checkpoint.h"
+#include "ir/rewrite.h"
 #include "parameters/constant_weights.h"
-#include "parameters/export_warnings.h"
+#include "parameters/export_losses.h"
 #include "parameters/selection.h"
+#include "parameters/ties.h"
 #include "parameters/weight_products.h"
 #include "passes/running_statistics.h"
 
@@ -77,17 +79,37 @@ class Chooser {
     return candidates;
   }
 
+  // Of the copies of a tied weight that is to train, leaves one among the candidates, and tells
+  // the rewriter how the others follow from that one.
+  absl::Status Tie(const ImportedModel& model, Values& candidates, Rewriter& rewriter) {
+    const auto is_adapter = [this](Value value) {
+      return static_cast<bool>(record_.Of(value).adapted);
+    };
+    if (std::ranges::all_of(candidates, is_adapter)) return absl::OkStatus();
+    for (const TiedWeights& tied : FindTiedWeights(model, record_))
+      RETURN_IF_ERROR(TieCopies(tied, candidates, rewriter));
+    return absl::OkStatus();
+  }
+
+  const Selections& selections() const { return selections_; }
+  bool has_ties() const { return !ties_.empty(); }
+
   absl::StatusOr<Parameters> Finish(Value loss, const Values& candidates) {
     const Activity activity(rules_, {loss}, candidates);
     RETURN_IF_ERROR(CheckReached(activity, loss, candidates));
     Parameters chosen;
+    ValueSet trainable;
     for (const Value value : candidates) {
-      if (activity.IsActive(value))
-        (value.def()->tensor == nullptr ? chosen.inputs : chosen.trainable).push_back(value);
+      if (!activity.IsActive(value)) continue;
+      if (value.def()->tensor == nullptr) chosen.inputs.push_back(value);
+      trainable.insert(value.def());
     }
-    const ValueSet trainable = SetOf(chosen.trainable);
     for (const Value value : tensors_) {
-      if (trainable.contains(value.def())) {
+      if (const auto tie = ties_.find(value.def()); tie != ties_.end()) {
+        chosen.constants.emplace_back(value, Text("tied to ", tie->second.source));
+        chosen.repairs.push_back(tie->second);
+      } else if (trainable.contains(value.def())) {
+        chosen.trainable.push_back(value);
         chosen.stored.push_back(value);
       } else if (statistics_.contains(value.def())) {
         chosen.statistics.push_back(value);
@@ -101,12 +123,78 @@ class Chooser {
       }
     }
     WarnOfDoubts(chosen);
+    AddNeededRepairs(chosen);
     return chosen;
   }
 
   const Values& tensors() const { return tensors_; }
 
  private:
+  static bool IsNamedAsStored(const Selection& selection, Value weight) {
+    return std::ranges::count(selection.patterns, weight.def()->name) > 0;
+  }
+
+  absl::Status TieCopies(const TiedWeights& tied, Values& candidates, Rewriter& rewriter) {
+    const Values& copies = tied.copies;
+    const ValueSet wanted = SetOf(candidates);
+    const auto is_wanted = [&](Value copy) { return wanted.contains(copy.def()); };
+    const auto is_named = [this](Value copy) { return named_.contains(copy.def()); };
+    const auto is_frozen = [this](Value copy) { return frozen_.contains(copy.def()); };
+    const auto is_named_frozen = [this](Value copy) {
+      return std::ranges::count(selections_.frozen.named, copy.def(), &Value::def) > 0;
+    };
+    const bool has_name = std::ranges::any_of(copies, is_named);
+    // Names in both lists ask for the copies to part.
+    if (std::ranges::none_of(copies, is_wanted) ||
+        (has_name && std::ranges::any_of(copies, is_named_frozen)))
+      return absl::OkStatus();
+    // The tensor that the user named keeps its place in the checkpoint.
+    const Value source = has_name ? *std::ranges::find_if(copies, is_named) : copies[0];
+    const bool stays_frozen = !has_name && std::ranges::any_of(copies, is_frozen);
+    for (const Value copy : copies) {
+      if (Identical(copy, source)) continue;
+      const std::optional<WeightRepair> tie = TieTo(source, copy, record_);
+      if (!tie) continue;
+      if (!tied.is_certain && !IsNamedAsStored(selections_.trainable, source)) {
+        return Refusal(record_.Label(source), " and ", record_.Label(copy),
+                       " are equal, and the file does not tell whether they are one parameter. ",
+                       record_.how_to_keep_batch_norm,
+                       " Or train them as one: give --requires-grad '*' ",
+                       Quote(source.def()->name), ".");
+      }
+      const auto is_copy = [&copy](Value value) { return Identical(value, copy); };
+      const auto is_source = [&source](Value value) { return Identical(value, source); };
+      if (stays_frozen) {
+        std::erase_if(candidates, [&](Value value) { return is_copy(value) || is_source(value); });
+        frozen_.insert({source.def(), copy.def()});
+        continue;
+      }
+      if (std::ranges::none_of(candidates, is_source)) candidates.push_back(source);
+      std::erase_if(candidates, is_copy);
+      ties_[copy.def()] = *tie;
+      rewriter.Substitute(copy, TiedValue(source, *tie));
+      std::ranges::replace_if(selections_.trainable.named, is_copy, source);
+      for (Selection::Glob& glob : selections_.trainable.globs)
+        std::ranges::replace_if(glob.matches, is_copy, source);
+    }
+    return absl::OkStatus();
+  }
+
+  // The tuned model keeps the original's graph wherever the weights stay as they are.
+  void AddNeededRepairs(Parameters& chosen) const {
+    absl::flat_hash_set<std::string> changing;
+    for (const WeightRepair& tie : chosen.repairs) changing.insert(tie.name);
+    for (const Value value : chosen.stored) {
+      const Value adapted = record_.Of(value).adapted;
+      changing.insert((adapted ? adapted : value).def()->name);
+    }
+    std::ranges::copy_if(
+        record_.repairs.made, std::back_inserter(chosen.repairs), [&](const WeightRepair& repair) {
+          return repair.kind == WeightRepair::kShare || changing.contains(repair.name) ||
+                 (repair.kind == WeightRepair::kSplit && changing.contains(repair.source));
+        });
+  }
+
   bool IsParameter(Value value) const {
     return initializers_.contains(value.def()) && IsFloat(value.dtype()) &&
            !non_parameters_.contains(value.def());
@@ -149,8 +237,7 @@ class Chooser {
     }
     if (Producer(value) != nullptr) {
       return refuse(ProducerIf(value, "Identity") != nullptr
-                        ? " is a copy of another tensor. Name that one; or, if the export merged "
-                          "equal weights, export in training mode to keep them apart."
+                        ? " is a copy of another tensor. Name that one."
                         : " is computed by a node. Only initializers, Constant nodes and inputs "
                           "can be trained.");
     }
@@ -277,6 +364,7 @@ class Chooser {
   ValueSet named_;
   ValueSet fresh_;
   ValueSet frozen_;
+  absl::flat_hash_map<const ValueDef*, WeightRepair> ties_;  // By the copy.
 };
 
 // Forgets the values of the stored tensors and of all that inference computed from them, and
@@ -312,15 +400,27 @@ Values Parameters::differentiated() const {
 absl::StatusOr<Parameters> ChooseParameters(Arena& arena, const Rules& rules,
                                             const ImportedModel& model, const ExportRecord& record,
                                             const std::vector<Selection::Glob>& adapters,
-                                            const Model& forward, const Options& options,
+                                            Model& forward, const Options& options,
                                             Values& training_roots,
                                             std::vector<std::string>& warnings) {
   Chooser chooser(rules, model, record, forward, options, warnings);
-  ASSIGN_OR_RETURN(const Values candidates, chooser.Candidates(model, adapters, training_roots));
+  ASSIGN_OR_RETURN(Values candidates, chooser.Candidates(model, adapters, training_roots));
+  Rewriter tying(arena);
+  RETURN_IF_ERROR(chooser.Tie(model, candidates, tying));
+  if (chooser.has_ties()) {
+    // In one run, so that both go on sharing their nodes.
+    Values all = forward.roots();
+    const auto count = std::ssize(all);
+    all.insert(all.end(), training_roots.begin(), training_roots.end());
+    all = tying.Run(all);
+    forward.SetRoots({all.begin(), all.begin() + count});
+    training_roots.assign(all.begin() + count, all.end());
+  }
   ASSIGN_OR_RETURN(training_roots, ExpandGradientPath(arena, rules, training_roots, candidates));
   ASSIGN_OR_RETURN(Parameters chosen, chooser.Finish(training_roots[0], candidates));
-  if (ChoosesByDefault(options)) WarnOfConstantLayers(model, warnings);
-  WarnOfExportChanges(model, record, chosen.trainable, ChoosesByDefault(options), warnings);
+  if (ChoosesByDefault(options)) WarnOfPlaceholderWeights(model, warnings);
+  RETURN_IF_ERROR(CheckExportLosses(record, chooser.selections(), chosen.trainable,
+                                    ChoosesByDefault(options), warnings));
   Values roots = forward.roots();
   roots.insert(roots.end(), training_roots.begin(), training_roots.end());
   SettleConstants(chooser.tensors(), chosen.stored, roots);

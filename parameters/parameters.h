@@ -22,17 +22,19 @@ struct Parameters {
   Values frozen;      // Parameters that do not train, and whatever else --frozen names.
   Values stored;      // All that the checkpoint holds, and so the models take as inputs.
   std::vector<std::pair<Value, std::string>> constants;  // With why each is no parameter.
+  std::vector<WeightRepair> repairs;  // Those that concern a tensor which may change.
 
   Values differentiated() const;
 };
 
 // `training_roots` starts as the outputs of `forward`. Whether the loss depends on a weight shows
 // only in what operators expand to, so it comes back with the gradient path expanded. Afterwards,
-// no stored tensor counts as a constant.
+// no stored tensor counts as a constant, and both read one tensor for the copies of a tied weight
+// that trains.
 absl::StatusOr<Parameters> ChooseParameters(Arena& arena, const Rules& rules,
                                             const ImportedModel& model, const ExportRecord& record,
                                             const std::vector<Selection::Glob>& adapters,
-                                            const Model& forward, const Options& options,
+                                            Model& forward, const Options& options,
                                             Values& training_roots,
                                             std::vector<std::string>& warnings);
 

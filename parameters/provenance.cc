@@ -2,11 +2,36 @@
 
 #include <algorithm>
 
+#include "absl/strings/match.h"
 #include "base/patterns.h"
 #include "parameters/exporter.h"
 #include "parameters/names.h"
 
 namespace onnxgrad {
+namespace {
+
+void LinkRepairedWeights(const ImportedModel& model, ExportRecord& record) {
+  absl::flat_hash_map<std::string, Value> weights;
+  for (const Initializer& weight : model.initializers)
+    weights.emplace(weight.value.def()->name, weight.value);
+  for (const WeightRepair& repair : record.repairs.made) {
+    const auto source = weights.find(repair.source);
+    if (source == weights.end()) continue;
+    if (repair.kind == WeightRepair::kShare)
+      record.weights[source->second.def()].stored_names.push_back(repair.name);
+    const auto added = weights.find(repair.name);
+    if (added == weights.end()) continue;
+    Provenance& provenance = record.weights[added->second.def()];
+    provenance.split_from = source->second;
+    // A name from PyTorch means one parameter. Any other means all that the tensor stood for.
+    const bool names_one_parameter = (record.names_sources || record.names_only_module_tensors) &&
+                                     !IsNumberedName(WithoutToolSuffixes(repair.source));
+    if (repair.kind == WeightRepair::kSplit && !names_one_parameter)
+      provenance.stored_names.push_back(repair.source);
+  }
+}
+
+}  // namespace
 
 const Provenance& ExportRecord::Of(Value weight) const {
   static const Provenance& kAsNamed = *new Provenance;
@@ -34,12 +59,14 @@ std::string ExportRecord::Label(Value weight) const {
 }
 
 bool ExportRecord::IsCalled(Value weight, const std::string& name) const {
-  return weight.def()->name == name || std::ranges::count(Of(weight).names, name) > 0;
+  return weight.def()->name == name || std::ranges::count(Of(weight).names, name) > 0 ||
+         std::ranges::count(Of(weight).stored_names, name) > 0;
 }
 
 bool ExportRecord::Matches(Value weight, const std::string& glob) const {
   const auto matches = [&glob](const std::string& name) { return MatchesGlob(glob, name); };
-  return matches(weight.def()->name) || std::ranges::any_of(Of(weight).names, matches);
+  return matches(weight.def()->name) || std::ranges::any_of(Of(weight).names, matches) ||
+         std::ranges::any_of(Of(weight).stored_names, matches);
 }
 
 std::string ExportRecord::ExplainAbsence(const std::string& pattern) const {
@@ -49,7 +76,7 @@ std::string ExportRecord::ExplainAbsence(const std::string& pattern) const {
         absent, [&](const auto& entry) { return MatchesGlob(pattern, entry.first); });
   }
   if (found != absent.end())
-    return Text(" The parameter ", Quote(found->first), " ", found->second);
+    return Text(" The parameter ", Quote(found->first), " ", found->second.explanation);
 
   // Without a list of the parameters, this is all that can be said.
   const std::string leaf = LeafOf(pattern);
@@ -64,19 +91,23 @@ std::string ExportRecord::ExplainAbsence(const std::string& pattern) const {
 }
 
 ExportRecord ReadExportRecord(const ImportedModel& model, const onnx::ModelProto& proto,
-                              const std::filesystem::path& folder) {
+                              const std::filesystem::path& folder, Repairs repairs) {
   ExportRecord record;
+  record.repairs = std::move(repairs);
+  record.has_unbiased_running_variance = proto.producer_name() == "pytorch";
   for (const Initializer& initializer : model.initializers) {
     const std::string& name = initializer.value.def()->name;
-    const std::string plain = WithoutQuantizationSuffix(name);
+    const std::string plain = WithoutToolSuffixes(name);
     if (IsNumberedName(plain)) {
       record.weights[initializer.value.def()].kind = Provenance::Kind::kUnknown;
-    } else if (plain != name && !IsFloat(initializer.value.dtype())) {
+    } else if (plain != name &&
+               (!IsFloat(initializer.value.dtype()) || absl::StrContains(name, "_merged_"))) {
       record.weights[initializer.value.def()].names = {plain};
     }
   }
   const ExportedFile file{proto, model, AllNodes(ValuesOf(model.outputs)), folder};
   for (const Exporter& exporter : AllExporters()) exporter.read(file, record);
+  LinkRepairedWeights(model, record);
   return record;
 }
 

@@ -7,12 +7,14 @@
 #include <filesystem>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "absl/container/node_hash_map.h"
 #include "onnx_io/import.h"
 #include "onnxgrad/artifacts.h"
+#include "parameters/repairs/repairs.h"
 
 namespace onnxgrad {
 
@@ -31,8 +33,13 @@ struct Provenance {
   std::vector<std::string> names;
   bool transposed = false;
   std::optional<bool> is_parameter;  // Only if the exporter says so.
-  std::vector<std::string> merged;   // Other tensors that it stands for, as they were equal to it.
-  Value adapted;                     // For an adapter, its weight.
+  // Other names in the file that mean this tensor too, since a repair has moved their readers here.
+  std::vector<std::string> stored_names;
+  Value split_from;  // For a tensor that a repair has added, the initializer that it stems from.
+  // The modules that read it, if the exporter says so.
+  std::set<std::string> linear_layers;
+  std::set<std::string> embeddings;
+  Value adapted;  // For an adapter, its weight.
 };
 
 // A layer of the original network, where the name of its weight in the file does not tell it.
@@ -41,6 +48,14 @@ struct SourceModule {
   bool is_embedding = false;
   int64_t first_output = 0;  // Its range of a packed weight's outputs; empty for all of them.
   int64_t end_output = 0;
+  bool is_assumed = false;  // Good enough for patterns, but not for a PEFT folder.
+};
+
+// A parameter that no initializer holds.
+struct Absence {
+  std::string explanation;
+  bool was_used = false;         // The module did compute with it.
+  bool is_stood_in_for = false;  // Another tensor trains all that it could have changed.
 };
 
 struct ExportRecord {
@@ -62,25 +77,25 @@ struct ExportRecord {
   std::string ExplainAbsence(const std::string& pattern) const;
 
   // Sentences that name the export flags which help. An exporter's reader sets its own.
-  std::string how_to_keep_apart =
+  std::string how_to_keep_batch_norm =
       "Export with training=torch.onnx.TrainingMode.TRAINING and do_constant_folding=False.";
-  std::string how_to_keep_batch_norm = how_to_keep_apart;
   std::string how_not_to_fold =
       "Export with optimize=False (dynamo) or do_constant_folding=False (TorchScript).";
 
   // Each initializer with a real name is a parameter or a buffer.
   bool names_only_module_tensors = false;
+  bool has_unbiased_running_variance = false;  // As in PyTorch, unlike in ONNX.
   bool names_sources = false;        // The file says what each folded weight was made from.
   bool drops_without_trace = false;  // A parameter may be gone although `absent` lacks it.
   absl::node_hash_map<const ValueDef*, Provenance> weights;
-  std::map<std::string, std::string> absent;  // For each parameter that is gone: what happened.
-  std::vector<std::string> dropped;           // Those of them that the module did use.
+  std::map<std::string, Absence> absent;
+  Repairs repairs;
   absl::node_hash_map<const ValueDef*, std::vector<SourceModule>> modules;  // By their weights.
 };
 
 // `folder` holds the model's file, if it has one.
 ExportRecord ReadExportRecord(const ImportedModel& model, const onnx::ModelProto& proto,
-                              const std::filesystem::path& folder = {});
+                              const std::filesystem::path& folder, Repairs repairs);
 
 // Fills in the original names of the report's weights.
 void AddOriginalNames(const ImportedModel& model, const ExportRecord& record, Report& report);

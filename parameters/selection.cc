@@ -18,16 +18,20 @@ class Selector {
       weights_.emplace(weight.value.def()->name, weight.value);
       for (const std::string& name : record.Of(weight.value).names)
         originals_[name].push_back(weight.value);
+      for (const std::string& name : record.Of(weight.value).stored_names) {
+        if (!non_parameters.contains(weight.value.def())) stored_as_[name].push_back(weight.value);
+      }
     }
   }
 
   // The tensors with exactly this name. A name in the file wins over one from before the export.
   Values Find(const std::string& name) const {
-    if (const auto found = weights_.find(name); found != weights_.end()) return {found->second};
+    Values stored = stored_as_.contains(name) ? stored_as_.at(name) : Values();
+    if (weights_.contains(name)) stored.push_back(weights_.at(name));
+    if (!stored.empty()) return stored;
     if (const auto found = originals_.find(name); found != originals_.end()) return found->second;
-    // The exporter's copy of an equal weight has the parameter's name, but is not that parameter.
     const auto found = model_.values.find(name);
-    if (found == model_.values.end() || !found->second || record_.absent.contains(name)) return {};
+    if (found == model_.values.end() || !found->second) return {};
     return {found->second};
   }
 
@@ -38,7 +42,7 @@ class Selector {
     ASSIGN_OR_RETURN(
         const std::vector<std::string> patterns,
         ReadPatterns(entries, [this](const std::string& name) { return !Find(name).empty(); }));
-    Selection selection;
+    Selection selection{.patterns = patterns};
     size_t misses = 0;
     for (const std::string& pattern : patterns) {
       if (const Values values = Find(pattern); !values.empty()) {
@@ -58,6 +62,8 @@ class Selector {
       }
       if (!glob.matches.empty()) {
         selection.globs.push_back(std::move(glob));
+      } else if (!needs_parameter && MatchesAbsent(pattern)) {
+        continue;  // Freezing is the way to do without such a parameter.
       } else if (passed_over.empty()) {
         constexpr size_t kMostSuggestions = 25;
         unmatched(Text(option, ": ", Quote(pattern), " matches no initializer.",
@@ -72,6 +78,12 @@ class Selector {
   }
 
  private:
+  bool MatchesAbsent(const std::string& pattern) const {
+    return std::ranges::any_of(record_.absent, [&](const auto& entry) {
+      return entry.second.was_used && MatchesGlob(pattern, entry.first);
+    });
+  }
+
   std::string Suggestion(const std::string& pattern) const {
     const std::string absence = record_.ExplainAbsence(pattern);
     if (record_.absent.contains(pattern)) return absence;
@@ -90,7 +102,40 @@ class Selector {
   const NonParameters& non_parameters_;
   absl::flat_hash_map<std::string, Value> weights_;
   absl::flat_hash_map<std::string, Values> originals_;
+  absl::flat_hash_map<std::string, Values> stored_as_;
 };
+
+// Scripts for onnxblock sort all of a file's initializers into the two lists. Such lists cannot
+// know what a repair adds, so each added tensor goes where the initializer that it stems from is.
+void ListRepairedWeights(const ImportedModel& model, const ExportRecord& record,
+                         const NonParameters& non_parameters, Selections& selections) {
+  const ValueSet trainable = SetOf(selections.trainable.named);
+  const ValueSet frozen = SetOf(selections.frozen.named);
+  ValueSet matched = selections.trainable.Matched();
+  matched.merge(selections.frozen.Matched());
+  Values added;
+  for (const Initializer& initializer : model.initializers) {
+    const Value weight = initializer.value;
+    if (!IsFloat(weight.dtype()) || non_parameters.contains(weight.def()) ||
+        trainable.contains(weight.def()) || frozen.contains(weight.def()) || initializer.is_fresh ||
+        record.Of(weight).adapted)
+      continue;
+    if (!record.Of(weight).split_from) return;
+    if (!matched.contains(weight.def())) added.push_back(weight);
+  }
+  // A list that has one of the new names was not made from the file.
+  for (const Selection* selection : {&selections.trainable, &selections.frozen}) {
+    for (const Value weight : selection->named) {
+      const Provenance& provenance = record.Of(weight);
+      if (provenance.split_from && provenance.stored_names.empty()) return;
+    }
+  }
+  for (const Value weight : added) {
+    const ValueDef* source = record.Of(weight).split_from.def();
+    if (trainable.contains(source)) selections.trainable.named.push_back(weight);
+    if (frozen.contains(source)) selections.frozen.named.push_back(weight);
+  }
+}
 
 }  // namespace
 
@@ -122,13 +167,6 @@ absl::StatusOr<Selections> Select(const ImportedModel& model, const ExportRecord
           "all parameters.");
     }
   }
-  for (const Selection::Glob& glob : selections.trainable.globs) {
-    const auto matches = [&](const auto& entry) { return MatchesGlob(glob.pattern, entry.first); };
-    if (std::ranges::none_of(record.absent, matches)) continue;
-    warnings.push_back(Text("--requires-grad: ", Quote(glob.pattern),
-                            " also matches what the file lacks.",
-                            record.ExplainAbsence(glob.pattern)));
-  }
   ASSIGN_OR_RETURN(selections.frozen,
                    selector.Select("--frozen", options.frozen, false, unknown_frozen));
   std::erase_if(selections.frozen.named, [&](Value value) {
@@ -137,6 +175,7 @@ absl::StatusOr<Selections> Select(const ImportedModel& model, const ExportRecord
                         " is no initializer. To keep gradients from it, use --stop-gradient."));
     return true;
   });
+  if (options.requires_grad) ListRepairedWeights(model, record, non_parameters, selections);
   return selections;
 }
 

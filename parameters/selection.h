@@ -20,7 +20,8 @@ struct Selection {
     Values matches;  // Parameters only.
   };
 
-  Values named;  // By their exact names.
+  std::vector<std::string> patterns;  // As given, with the lines of files.
+  Values named;                       // By their exact names.
   std::vector<Glob> globs;
 
   ValueSet Matched() const;

@@ -97,7 +97,9 @@ Table RecognizeTable(const Tensor& tensor, bool also_columns) {
   if (length >= kShortestRow && AreWaves(count / length, row))
     return length < kLongRow ? Table::kWaves : Table::kLongWaves;
   const auto column = [&](int64_t i) {
-    return Read(tensor, i, std::min<int64_t>(dims[0], 16), length);
+    // Some tables keep one of their first rows for padding, and have zeros there.
+    const int64_t first = dims[0] >= kShortestRow + 2 ? 2 : 0;
+    return Read(tensor, first * length + i, std::min<int64_t>(dims[0] - first, 16), length);
   };
   if (also_columns && dims.size() == 2 && dims[0] >= kShortestRow && AreWaves(length, column))
     return Table::kWaves;

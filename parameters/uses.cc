@@ -20,8 +20,9 @@ std::vector<Use> Uses::Of(Value value) const {
     if (found == direct_.end()) continue;
     for (const Use& use : found->second) {
       const std::string& op = use.node->op_type;
-      if (use.slot == 0 && IsOneOf(op, {"Identity", "Cast", "CastLike", "Reshape", "Transpose",
-                                        "Squeeze", "Unsqueeze", "Slice", "Expand"})) {
+      if (use.slot == 0 &&
+          IsOneOf(op, {"Identity", "Cast", "CastLike", "Reshape", "Transpose", "Squeeze",
+                       "Unsqueeze", "Slice", "Expand", "Tile", "StopGradient"})) {
         pending.push_back(use.node->outputs[0]);
       } else if (!IsOneOf(op, {"Shape", "Size", "CastLike"})) {
         uses.push_back(use);
@@ -31,9 +32,13 @@ std::vector<Use> Uses::Of(Value value) const {
   return uses;
 }
 
+bool IsFirstState(const std::string& op_type, size_t slot) {
+  return IsOneOf(op_type, {"LSTM", "GRU", "RNN"}) && (slot == 5 || slot == 6);
+}
+
 bool IsLayerWeight(const Use& use) {
   const std::string& op = use.node->op_type;
-  return (use.slot > 0 &&
+  return (use.slot > 0 && !IsFirstState(op, use.slot) &&
           IsOneOf(op, {"MatMul", "FusedMatMul", "Gemm", "FusedGemm", "Conv", "FusedConv",
                        "ConvTranspose", "PRelu", "LSTM", "GRU", "RNN"}));
 }

@@ -24,6 +24,9 @@ class Uses {
   absl::flat_hash_map<const ValueDef*, std::vector<Use>> direct_;
 };
 
+// Whether that input of the operator is the state with which a recurrent layer starts.
+bool IsFirstState(const std::string& op_type, size_t slot);
+
 // Whether the tensor is read as the kernel, matrix, bias or slope of a layer.
 bool IsLayerWeight(const Use& use);
 

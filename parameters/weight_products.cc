@@ -2,6 +2,7 @@
 
 #include "base/dim.h"
 #include "base/text.h"
+#include "passes/stop_gradient.h"
 
 namespace onnxgrad {
 namespace {
@@ -132,13 +133,15 @@ WeightView TraceWeight(Value value) {
   constexpr size_t kMostSteps = 16;
   WeightView view;
   while (const Node* node = Producer(value)) {
-    const bool is_known = node->domain.empty() || node->domain == kMicrosoftDomain;
+    const bool is_known =
+        node->domain.empty() || node->domain == kMicrosoftDomain || IsStopGradient(*node);
     if (!is_known || view.steps.size() == kMostSteps) return {};
     if (node->op_type == "DequantizeLinear" || node->op_type == "QuantizeLinear") {
       view.quantized = true;
     } else if (node->Is("Transpose") && IsMatrix(value)) {
       if (View(*node).IntList("perm") != Ints{0, 1}) view.transposed = !view.transposed;
-    } else if (!node->Is("Identity") && !node->Is("Cast") && !node->Is("CastLike")) {
+    } else if (!node->Is("Identity") && !node->Is("Cast") && !node->Is("CastLike") &&
+               !IsStopGradient(*node)) {
       return {};
     }
     view.quantized |= !IsFloat(value.dtype());

@@ -1,5 +1,6 @@
 #include "passes/running_statistics.h"
 
+#include "blocks/normalize.h"
 #include "ir/rewrite.h"
 
 namespace onnxgrad {
@@ -19,6 +20,14 @@ bool ComesFromBatch(Value mean) {
     mean = Producer(mean)->inputs[0];
   }
   return Producer(mean) != nullptr && Producer(mean)->op_type.starts_with("Reduce");
+}
+
+Value UnbiasedRunningVariance(const NodeView& n) {
+  const Arena::Origin origin(n.node());
+  const Value biased = Widen(n.y(2));
+  const Value count = Cast(Op("Size", {n.x()}) / Op("Size", {biased}), biased.dtype());
+  const Value of_batch = biased - Widen(n.x(kVariance)) * n.Float("momentum", 0.9);
+  return Cast(biased + of_batch / Max(count - 1, 1), n.y(2).dtype());
 }
 
 }  // namespace
@@ -52,10 +61,10 @@ absl::StatusOr<Values> FindRunningStatistics(const Values& roots,
       } else if (owner->second.second != slot ||
                  !Identical(SkipCopies(owner->second.first->inputs[kScale]),
                             SkipCopies(node->inputs[kScale]))) {
-        faults.Add(Refusal(
-            Describe(*owner->second.first), " and ", Describe(*node), " would both update ",
-            Describe(statistic),
-            ". The exporter merged equal tensors: export in training mode, without optimization."));
+        faults.Add(Refusal(Describe(*owner->second.first), " and ", Describe(*node),
+                           " would both update ", Describe(statistic),
+                           ". Give each layer statistics of its own: export in training mode, "
+                           "without optimization."));
       }
     }
   }
@@ -71,7 +80,8 @@ absl::StatusOr<Values> FindRunningStatistics(const Values& roots,
   return statistics;
 }
 
-Values AppendUpdatedStatistics(Arena& arena, const Values& roots, const Values& statistics) {
+Values AppendUpdatedStatistics(Arena& arena, const Values& roots, const Values& statistics,
+                               bool unbiased) {
   if (statistics.empty()) return roots;
   absl::flat_hash_map<const ValueDef*, Value> latest;
   for (const Value statistic : statistics) latest[statistic.def()] = statistic;
@@ -83,8 +93,9 @@ Values AppendUpdatedStatistics(Arena& arena, const Values& roots, const Values& 
     Node* placed = arena.NewNode(std::move(chained), std::move(types));
     for (const size_t slot : {kMean, kVariance}) {
       const auto found = latest.find(SkipCopies(node.inputs[slot]).def());
-      if (found != latest.end())
-        placed->inputs[slot] = std::exchange(found->second, placed->outputs[slot - kMean + 1]);
+      if (found == latest.end()) continue;
+      placed->inputs[slot] = std::exchange(found->second, placed->outputs[slot - kMean + 1]);
+      if (unbiased && slot == kVariance) found->second = UnbiasedRunningVariance(View(*placed));
     }
     return placed->outputs;
   };

@@ -16,7 +16,9 @@ absl::StatusOr<Values> FindRunningStatistics(const Values& roots,
 
 // Returns the roots, then the value of each statistic after the step. A layer that is applied
 // several times updates its statistics once for each.
-Values AppendUpdatedStatistics(Arena& arena, const Values& roots, const Values& statistics);
+// With `unbiased`, the variance of n values counts n / (n - 1) times, as in PyTorch.
+Values AppendUpdatedStatistics(Arena& arena, const Values& roots, const Values& statistics,
+                               bool unbiased);
 
 }  // namespace onnxgrad
 

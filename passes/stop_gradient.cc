@@ -31,6 +31,10 @@ Value Stopped(Value x) {
   return x.builder().CustomOp(kInternalDomain, "StopGradient", {x}, {}, {x.type()})[0];
 }
 
+bool IsStopGradient(const Node& node) {
+  return node.domain == kInternalDomain && node.op_type == "StopGradient";
+}
+
 std::vector<std::string> NamesToStop(const std::string& name, const ImportedModel& model) {
   std::vector<std::string> names;
   for (const Value value : Named(name, model, AllNodes(ValuesOf(model.outputs)))) {

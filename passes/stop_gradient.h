@@ -14,6 +14,8 @@ namespace onnxgrad {
 // `x`, as a constant for the backward pass.
 Value Stopped(Value x);
 
+bool IsStopGradient(const Node& node);
+
 // The names of the tensors that `name` stands for; none if it is unknown.
 std::vector<std::string> NamesToStop(const std::string& name, const ImportedModel& model);
 

@@ -163,7 +163,7 @@ void AddUpdatedStatistics(Arena& arena, Network& network) {
   Model& model = network.model;
   const Values statistics = std::exchange(network.overwritten, {});
   const Values roots = model.roots();
-  const Values updated = AppendUpdatedStatistics(arena, roots, statistics);
+  const Values updated = AppendUpdatedStatistics(arena, roots, statistics, /*unbiased=*/false);
   model.SetRoots({updated.begin(), updated.begin() + std::ssize(roots)});
   model.kept.clear();
   for (size_t i = 0; i < statistics.size(); ++i) {

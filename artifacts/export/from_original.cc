@@ -11,6 +11,7 @@
 #include "checkpoint/onnx_adapter.h"
 #include "ir/proto.h"
 #include "onnx_io/proto_walk.h"
+#include "parameters/repairs/repairs.h"
 
 namespace onnxgrad {
 namespace {
@@ -59,6 +60,7 @@ class OriginalExport {
       const Setting head_input = manifest.head.contains("input") ? manifest.head.at("input") : "";
       RETURN_IF_ERROR(FreeBatch(original_, std::get<std::string>(head_input)));
     }
+    RETURN_IF_ERROR(RepeatRepairs(*original_, manifest.repairs));
     RETURN_IF_ERROR(editor_.Import());
     std::optional<Ports> outputs = Outputs();
     if (has_head_) {

@@ -7,6 +7,7 @@
 #include "checkpoint/origin.h"
 #include "checkpoint/roles.h"
 #include "ir/proto.h"
+#include "parameters/ties.h"
 #include "targets/layout.h"
 
 namespace onnxgrad {
@@ -25,6 +26,22 @@ absl::StatusOr<Checkpoint> OpenWeights(ExportJob& job) {
   job.set.files.push_back(path);
   job.set.files.emplace_back(path.string() + ".data");
   return std::move(file.content);
+}
+
+// The original holds a copy of a tied weight for each form in which it reads that weight.
+absl::Status AddTiedCopies(ExportJob& job) {
+  if (!job.set.manifest) return absl::OkStatus();
+  for (const WeightRepair& tie : job.set.manifest->repairs) {
+    if (tie.kind != WeightRepair::kTie || !job.weights.contains(tie.source)) continue;
+    const TensorPtr copy = TiedTensor(job.weights.at(tie.source), tie);
+    if (copy == nullptr) {
+      return BadFile("the manifest's tie of ", Quote(tie.name),
+                     " does not fit its tensors. Generate the artifacts again.");
+    }
+    job.weights[tie.name] = copy;
+    if (job.trained.contains(tie.source)) job.trained.insert(tie.name);
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -65,7 +82,7 @@ absl::Status LoadWeights(ExportJob& job) {
   ASSIGN_OR_RETURN(const std::vector<std::string> warnings,
                    CheckOrigin(checkpoint, job.eval_file->metadata()[kOriginKey], used));
   std::ranges::copy(warnings, std::back_inserter(job.report.warnings));
-  return absl::OkStatus();
+  return AddTiedCopies(job);
 }
 
 std::vector<PortInfo> EvalInputs(const ExportJob& job) {

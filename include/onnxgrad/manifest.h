@@ -8,6 +8,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -35,6 +36,23 @@ struct AdapterInfo {
   int64_t output_size = 0;
   bool rows_are_outputs = false;  // Whether a matrix is stored as [outputs, inputs].
   bool fan_in_fan_out = false;    // Whether the module kept it as [inputs, outputs], as GPT-2's do.
+};
+
+// One way in which the artifacts undo how an exporter stored the weights. See docs/exporting.md.
+struct WeightRepair {
+  static constexpr char kSplit[] = "split";         // `name` is new, and starts as `source` does.
+  static constexpr char kZeroBias[] = "zero_bias";  // `name` is a new bias for the weight `source`.
+  static constexpr char kShare[] = "share";         // The readers of `name` read `source`.
+  static constexpr char kTie[] = "tie";             // `name` holds the elements of `source`.
+
+  using Reader = std::pair<std::string, int>;  // A node's first output, and the index of an input.
+
+  std::string kind;
+  std::string name;
+  std::string source;
+  Ints shape;                   // Of a new bias or a tied copy.
+  bool transposed = false;      // Whether a tied copy is the transpose of `source`.
+  std::vector<Reader> readers;  // Those that change to a new tensor.
 };
 
 struct Manifest {
@@ -73,6 +91,7 @@ struct Manifest {
   bool recompute = false;             // Drivers then save memory too; see runtime.h.
   std::vector<std::string> no_decay;  // The parameter groups, by exact names.
   std::map<std::string, double> lr_scale;
+  std::vector<WeightRepair> repairs;  // Those that the tuned model needs.
 };
 
 // Error codes are those of GenerateArtifacts.

@@ -72,7 +72,8 @@ class Adaptation {
     // A nameless copy, since the output's name passes to the sum.
     Value sum = arena_.NewNode(node, {node.outputs[0].type()})->outputs[0];
     const auto is_stopped = [this](Value value) {
-      return std::ranges::count(stopped_, value.def()->name) > 0;
+      return std::ranges::count(stopped_, value.def()->name) > 0 ||
+             (Producer(value) != nullptr && IsStopGradient(*Producer(value)));
     };
     for (Adapter used : adapters->second) {
       if (is_stopped(layer->operand.weight) ||

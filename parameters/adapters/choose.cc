@@ -179,7 +179,7 @@ AdapterInfo InfoOf(const Adapter& adapter, bool is_module) {
   const AdapterSite& site = *adapter.site;
   return {.kind = NameOf(site.layer.kind),
           .weight = site.weight().def()->name,
-          .module = is_module ? site.module : "",
+          .module = is_module && !site.is_module_assumed ? site.module : "",
           .a = adapter.a.def()->name,
           .b = adapter.b.def()->name,
           .first_output = site.first_output,

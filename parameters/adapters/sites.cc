@@ -14,10 +14,12 @@ using Sites = std::vector<AdapterSite>;
 std::string ModuleByName(const AdapterSite& site, const ExportRecord& record, bool is_tied) {
   const Provenance& provenance = record.Of(site.weight());
   if (provenance.kind != Provenance::Kind::kCopy) return "";
+  // An adapter that several modules share is no one module's.
+  const std::set<std::string>& readers =
+      site.is_linear() ? provenance.linear_layers : provenance.embeddings;
+  if (!readers.empty()) return readers.size() == 1 ? *readers.begin() : "";
   std::vector<std::string> names = provenance.names;
-  // Optimum appends "_merged_0" where it joins two decoders, and a quantizer may append to that.
-  const std::string& stored = site.weight().def()->name;
-  names.push_back(stored.substr(0, stored.rfind("_merged_")));
+  names.push_back(site.weight().def()->name);
   for (const std::string& name : names) {
     if (!name.ends_with(".weight") || name.ends_with(".MatMul.weight")) continue;
     const std::string leaf = LeafOf(ModuleOf(name));
@@ -42,6 +44,7 @@ void AddNamed(AdapterSite site, const ExportRecord& record, bool is_tied, Sites&
   sites.push_back(site);
   for (const SourceModule& module : modules->second) {
     if (module.is_embedding == site.is_linear()) continue;
+    sites[whole].is_module_assumed = site.is_module_assumed = module.is_assumed;
     if (module.end_output == 0) {
       sites[whole].module = module.name;
       continue;

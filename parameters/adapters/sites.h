@@ -17,6 +17,7 @@ struct AdapterSite {
   std::string module;   // Empty if the file does not tell. Sites may share one.
   int64_t first_output = 0;
   int64_t end_output = 0;
+  bool is_module_assumed = false;  // As in SourceModule.
   bool is_parameter = false;
   bool is_head = false;
   bool has_parts = false;  // If so, they follow it in the list.

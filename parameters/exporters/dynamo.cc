@@ -4,10 +4,12 @@
 #include <algorithm>
 #include <set>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "parameters/exporter.h"
+#include "parameters/fx_call.h"
 #include "parameters/names.h"
 #include "parameters/weight_products.h"
 
@@ -16,88 +18,58 @@ namespace {
 
 using Kind = Provenance::Kind;
 
-constexpr char kFoldedFrom[] = "pkg.onnxscript.optimizer.folded_from";
-
 std::string ValueOr(const Metadata& metadata, const char* key) {
   const auto found = metadata.find(key);
   return found == metadata.end() ? "" : found->second;
 }
 
-// The strings of a Python list.
-std::vector<std::string> QuotedWords(absl::string_view text) {
-  std::vector<std::string> words;
-  bool inside = false;
-  for (const absl::string_view part : absl::StrSplit(text, '\'')) {
-    if (inside) words.emplace_back(part);
-    inside = !inside;
-  }
-  return words;
-}
-
-// Each parameter's name, and the placeholder that stands for it in calls. The signature has lines
-// such as "p_fc_bias: PARAMETER target='fc.bias'", or in older versions entries such as
-// "kind=<InputKind.PARAMETER: 2>, arg=TensorArgument(name='p_fc_bias'), target='fc.bias'".
-std::map<std::string, std::string> ReadSignature(const std::string& signature) {
-  std::map<std::string, std::string> placeholders;
-  for (const absl::string_view line : absl::StrSplit(signature, '\n')) {
-    for (const absl::string_view entry : absl::StrSplit(line, "InputSpec(")) {
-      const std::vector<std::string> words = QuotedWords(entry);
-      if (!absl::StrContains(entry.substr(0, entry.find('\'')), "PARAMETER") || words.empty())
-        continue;
-      placeholders[words.back()] =
-          words.size() > 1 ? words[0] : std::string(entry.substr(0, entry.find(':')));
+// The tensors among the call's arguments, also those within lists.
+std::vector<std::string> TensorArguments(const FxCall& call) {
+  std::vector<std::string> tensors;
+  for (const std::string& argument : call.arguments) {
+    for (const absl::string_view word : absl::StrSplit(argument, absl::ByAnyChar(",()[]"))) {
+      if (absl::StartsWith(word, "%")) tensors.emplace_back(word);
     }
   }
-  return placeholders;
+  return tensors;
 }
 
-// "permute" for "permute_3": a folded tensor is named after the ATen operator that computed it.
-std::string Stem(const std::string& name) {
-  const size_t end = name.find_last_not_of("0123456789");
-  return end != std::string::npos && name[end] == '_' ? name.substr(0, end) : name;
+// "val" names the steps within one operator, such as the transposition in `linear`.
+bool Reshapes(const std::string& function) {
+  return IsOneOf(function, {"val", "view", "_unsafe_view", "unsqueeze", "squeeze", "clone",
+                            "_to_copy", "to", "type_as", "alias", "detach"});
 }
 
-// The call in the module's code that a node stems from.
-struct Call {
-  std::string module;
-  std::string function;
-  std::set<std::string> arguments;
-};
+bool Transposes(const std::string& function) {
+  return IsOneOf(function, {"t", "permute", "transpose", "numpy_t"});
+}
 
-Call ReadCall(const onnx::NodeProto& node) {
-  Call call;
-  for (const auto& entry : node.metadata_props()) {
-    if (entry.key() == "pkg.torch.onnx.name_scopes") {
-      const std::vector<std::string> scopes = QuotedWords(entry.value());
-      if (!scopes.empty()) call.function = Stem(scopes.back());
-      if (scopes.size() > 1) call.module = scopes[scopes.size() - 2];
-    } else if (entry.key() == "pkg.torch.onnx.fx_node") {
-      for (const absl::string_view word :
-           absl::StrSplit(entry.value(), absl::ByAnyChar(" ,()[]"))) {
-        if (absl::StartsWith(word, "%")) call.arguments.emplace(word.substr(1));
-      }
-    }
-  }
-  return call;
+// Whether a step on the result is the same step on the elements of the parameters.
+bool KeepsSteps(const std::string& function, bool has_one_parameter) {
+  return Reshapes(function) || Transposes(function) || function.starts_with("scalar_tensor") ||
+         IsOneOf(function, {"slice", "select", "getitem", "split", "cat", "stack"}) ||
+         (has_one_parameter && IsOneOf(function, {"add", "sub", "rsub", "neg"}));
 }
 
 class DynamoReader {
  public:
-  DynamoReader(const ImportedModel& model, ExportRecord& record)
-      : model_(model),
-        record_(record),
-        placeholders_(ReadSignature(
-            ValueOr(model.metadata, "pkg.torch.export.ExportedProgram.graph_signature"))) {}
+  DynamoReader(const ImportedModel& model, ExportRecord& record) : model_(model), record_(record) {}
 
   void Read(const onnx::GraphProto& graph, const std::vector<const Node*>& nodes) {
+    tensors_ = ReadModuleTensors(graph);
+    for (const auto& [argument, tensor] : tensors_) {
+      if (tensor.is_parameter) placeholders_[tensor.name] = argument;
+    }
     for (const onnx::NodeProto& node : graph.node()) {
-      Call call = ReadCall(node);
-      if (!call.function.empty()) calls_[node.name()] = std::move(call);
+      if (std::optional<FxCall> call = ReadFxCall(node)) {
+        call_names_.insert(call->name);
+        calls_[node.name()] = *std::move(call);
+      }
     }
     if (!calls_.empty() || !placeholders_.empty()) Recognize();
     for (const onnx::ValueInfoProto& info : graph.value_info()) {
       for (const auto& entry : info.metadata_props()) {
-        if (entry.key() == kFoldedFrom) folded_from_[info.name()] = entry.value();
+        if (entry.key() == kFoldedFromKey) folded_from_[info.name()] = entry.value();
       }
     }
     for (const Initializer& initializer : model_.initializers) ReadInitializer(initializer);
@@ -117,8 +89,7 @@ class DynamoReader {
  private:
   void Recognize() {
     record_.names_sources = true;
-    record_.how_to_keep_apart = record_.how_to_keep_batch_norm = record_.how_not_to_fold =
-        "Export with optimize=False.";
+    record_.how_to_keep_batch_norm = record_.how_not_to_fold = "Export with optimize=False.";
   }
 
   bool IsParameter(const std::string& name) const {
@@ -128,13 +99,12 @@ class DynamoReader {
 
   void ReadInitializer(const Initializer& initializer) {
     const Value weight = initializer.value;
-    const std::string kind =
-        ValueOr(initializer.metadata, "pkg.torch.export.graph_signature.InputSpec.kind");
+    const std::string kind = ValueOr(initializer.metadata, kInputKindKey);
     // A quantizer leaves the float weight's value_info behind.
-    const std::string plain = WithoutQuantizationSuffix(weight.def()->name);
+    const std::string plain = WithoutToolSuffixes(weight.def()->name);
     const bool is_quantized = plain != weight.def()->name;
     const std::vector<std::string> sources = QuotedWords(
-        is_quantized ? folded_from_[plain] : ValueOr(initializer.metadata, kFoldedFrom));
+        is_quantized ? folded_from_[plain] : ValueOr(initializer.metadata, kFoldedFromKey));
     if (kind.empty() && sources.empty()) {
       if (placeholders_.contains(weight.def()->name))
         record_.weights[weight.def()].is_parameter = true;
@@ -151,43 +121,86 @@ class DynamoReader {
     if (!placeholders_.empty()) provenance.is_parameter = !provenance.names.empty();
     if (provenance.names.empty()) return;
 
-    // "val" names the steps within one operator, such as the transposition in `linear`.
-    const std::string stem = Stem(plain);
-    const bool transposes = IsOneOf(stem, {"t", "permute", "transpose", "numpy_t"});
+    // A folded tensor is named after the function that computed it, and so are its sources.
+    const std::string function = FunctionOf(plain);
     const bool is_alone = provenance.names.size() == 1;
-    if (is_alone && weight.rank() == 2 && (transposes || (stem == "val" && sources.size() == 1))) {
+    std::vector<std::string> steps = {function};
+    for (const std::string& source : sources) {
+      // A tensor that the model still computes has given no more than its shape.
+      if (!IsParameter(source) && !IsBuffer(source) && !call_names_.contains(source))
+        steps.push_back(FunctionOf(source));
+    }
+    const auto moves_only = [](const std::string& step) {
+      return Reshapes(step) || Transposes(step);
+    };
+    if (!std::ranges::all_of(steps, [&](const auto& step) { return KeepsSteps(step, is_alone); })) {
+      provenance.kind = Kind::kComputed;
+    } else if (!is_alone || !std::ranges::all_of(steps, moves_only)) {
+      provenance.kind = Kind::kRearranged;
+    } else if (weight.rank() == 2 &&
+               (Transposes(function) || (function == "val" && sources.size() == 1))) {
       provenance.kind = Kind::kCopy;
       provenance.transposed = true;
-    } else if (IsOneOf(stem, {"val", "view", "_unsafe_view", "unsqueeze", "squeeze", "clone",
-                              "_to_copy", "to", "type_as", "alias", "detach"})) {
-      provenance.kind = is_alone ? Kind::kCopy : Kind::kRearranged;
-    } else if (transposes ||
-               IsOneOf(stem, {"slice", "select", "getitem", "split", "cat", "stack"})) {
-      provenance.kind = Kind::kRearranged;
     } else {
-      provenance.kind = Kind::kComputed;
+      provenance.kind = Transposes(function) ? Kind::kRearranged : Kind::kCopy;
     }
+  }
+
+  bool IsBuffer(const std::string& name) const {
+    return std::ranges::any_of(tensors_, [&](const auto& entry) {
+      return !entry.second.is_parameter && entry.second.name == name;
+    });
   }
 
   void ReadNode(const Node& node) {
     const auto found = calls_.find(node.name);
-    if (found == calls_.end()) return;
-    const Call& call = found->second;
+    if (found == calls_.end() || node.generated) return;
+    const FxCall& call = found->second;
     readers_of_module_[call.module].push_back(&node);
-    for (const std::string& argument : call.arguments) readers_[argument].push_back(&node);
-
-    const std::string own_weight = JoinName(call.module, "weight");
-    if (const std::optional<WeightProduct> product = AsWeightProduct(node);
-        product && call.function == "linear" && IsParameter(own_weight)) {
-      Provenance& provenance = record_.weights[product->operand.weight.def()];
-      if (provenance.kind == Kind::kUnknown && !provenance.is_parameter.has_value())
-        provenance = {.names = {own_weight}, .transposed = !product->rows_are_outputs};
+    for (const std::string& argument : TensorArguments(call)) {
+      readers_[argument].push_back(&node);
+      if (!tensors_.contains(argument)) NoteIfRemoved(argument.substr(1), node);
     }
+    if (const std::optional<WeightProduct> layer = AsWeightLayer(node)) ReadLayer(*layer, call);
     for (const Value weight : WeightsOf(node)) {
       Provenance& provenance = record_.weights[weight.def()];
       if (FoldsBatchNorm(node)) provenance.kind = Kind::kWithBatchNorm;
       // ONNX has the gates in another order than PyTorch.
       if (IsRecurrent(node) && !provenance.names.empty()) provenance.kind = Kind::kRearranged;
+    }
+    // A BatchNorm without parameters shows only in its statistics.
+    if (FoldsBatchNorm(node) && call.UpdatesStatistics() && call.Argument(1) == "None" &&
+        tensors_.contains(call.Argument(3)))
+      RecordFoldedBatchNorm(tensors_.at(call.Argument(3)).name, node);
+  }
+
+  void ReadLayer(const WeightProduct& layer, const FxCall& call) {
+    const std::string own_weight = JoinName(call.module, "weight");
+    const bool is_lookup = layer.kind == LayerKind::kEmbedding;
+    if (!IsParameter(own_weight) || (is_lookup && call.function != "embedding")) return;
+    Provenance& provenance = record_.weights[layer.operand.weight.def()];
+    if (call.function == "linear" && provenance.kind == Kind::kUnknown &&
+        !provenance.is_parameter.has_value())
+      provenance = {.names = {own_weight}, .transposed = !layer.rows_are_outputs};
+    if (is_lookup || call.function == "linear")
+      (is_lookup ? provenance.embeddings : provenance.linear_layers).insert(call.module);
+  }
+
+  // The optimizer removes a sum with 0 and a product with 1, and keeps one of two calls whose
+  // inputs have become the same. All that is left is an argument that no node computes.
+  void NoteIfRemoved(const std::string& result, const Node& reader) {
+    if (call_names_.contains(result) || model_.values.contains(result)) return;
+    const std::string function = FunctionOf(result);
+    const bool is_arithmetic = IsOneOf(function, {"add", "sub", "mul", "div"});
+    if (is_arithmetic) lost_arithmetic_.insert(calls_.at(reader.name).module);
+    for (const Value input : reader.inputs) {
+      const auto before =
+          Producer(input) == nullptr ? calls_.end() : calls_.find(Producer(input)->name);
+      if (before == calls_.end()) continue;
+      const FxCall& call = before->second;
+      if (is_arithmetic) lost_arithmetic_.insert({call.module, ModuleOf(call.module)});
+      if (call.function == function && IsParameter(JoinName(call.module, "weight")))
+        lost_layers_.insert(ModuleOf(call.module));
     }
   }
 
@@ -213,7 +226,19 @@ class DynamoReader {
   bool IsArgument(Value weight, const Node& node) const {
     const auto placeholder = placeholders_.find(FirstName(weight));
     return placeholder != placeholders_.end() &&
-           calls_.at(node.name).arguments.contains(placeholder->second);
+           std::ranges::count(TensorArguments(calls_.at(node.name)), placeholder->second) > 0;
+  }
+
+  // The stored input that a parameter such as "lstm.weight_hh_l1" went into. Each layer is a node.
+  static Value RecurrentWeight(const std::string& name, std::vector<const Node*> callers) {
+    std::erase_if(callers, [](const Node* node) { return !IsRecurrent(*node); });
+    const std::vector<std::string> words = absl::StrSplit(LeafOf(name), '_');
+    size_t layer = 0;
+    if (words.size() < 3 || !absl::SimpleAtoi(absl::StripPrefix(words[2], "l"), &layer) ||
+        layer >= callers.size())
+      return {};
+    const size_t slot = words[0] == "bias" ? 3 : words[1] == "ih" ? 1 : 2;
+    return TraceWeight(View(*callers[layer]).x(slot)).weight;
   }
 
   // Finds out what took the place of a parameter that no initializer is made from.
@@ -221,12 +246,14 @@ class DynamoReader {
     const std::vector<const Node*>& callers = readers_[placeholder];
     for (const Node* node : callers) {
       if (!FoldsBatchNorm(*node)) continue;
-      record_.absent[name] =
-          Text("is gone: the export folded its BatchNorm into ", Quote(node->inputs[1].def()->name),
-               ". ", record_.how_not_to_fold);
+      RecordFoldedBatchNorm(name, *node);
       return;
     }
-    Value stand_in;
+    Value stand_in = RecurrentWeight(name, callers);
+    if (stand_in) {
+      RecordAbsence(name, stand_in, /*was_used=*/true);
+      return;
+    }
     for (const Node* node : callers.empty() ? readers_of_module_[ModuleOf(name)] : callers) {
       for (const Value weight : WeightsOf(*node)) {
         const bool is_namesake = LeafOf(FirstName(weight)) == LeafOf(name);
@@ -241,7 +268,20 @@ class DynamoReader {
         }
       }
     }
-    RecordAbsence(name, stand_in, !callers.empty());
+    const bool was_removed = IsOneOf(LeafOf(name), {"weight", "bias"})
+                                 ? lost_layers_.contains(ModuleOf(ModuleOf(name)))
+                                 : lost_arithmetic_.contains(ModuleOf(name));
+    RecordAbsence(name, stand_in, !callers.empty() || was_removed);
+  }
+
+  void RecordFoldedBatchNorm(const std::string& name, const Node& layer) {
+    const bool trained = calls_.at(layer.name).UpdatesStatistics();
+    record_.absent[name] = {
+        .explanation = Text("is gone: the export folded its BatchNorm",
+                            trained ? ", which was in training mode," : "", " into ",
+                            Quote(layer.inputs[1].def()->name), ". ", record_.how_not_to_fold),
+        .was_used = true,
+        .is_stood_in_for = !trained};
   }
 
   void RecordAbsence(const std::string& name, Value stand_in, bool was_used) {
@@ -252,27 +292,31 @@ class DynamoReader {
       provenance->kind = Kind::kRearranged;
       provenance->names.push_back(name);
     } else if (provenance != nullptr && provenance->is_parameter != false) {
-      provenance->merged.push_back(name);
-      record_.absent[name] = Text("was equal to ", record_.Label(stand_in),
-                                  ", and the export merged the two. ", record_.how_to_keep_apart);
+      record_.absent[name] = {Text("was equal to ", record_.Label(stand_in),
+                                   ", and the export merged the two. ", record_.how_not_to_fold),
+                              /*was_used=*/true};
     } else if (was_used) {
-      record_.dropped.push_back(name);
-      record_.absent[name] = Text(
-          "is gone: the export dropped it, as it does with a bias of zeros or a scale of ones. ",
-          record_.how_not_to_fold);
+      record_.absent[name] = {
+          Text("is gone: the export dropped it, as it does with a factor of 1 or a summand of 0. ",
+               record_.how_not_to_fold),
+          /*was_used=*/true};
     } else {
-      record_.absent[name] = Text(
-          "is gone: the export dropped it. Leave it out if the model's outputs do not use it. "
-          "Otherwise: ",
-          record_.how_not_to_fold);
+      record_.absent[name] = {
+          Text("is gone: the export dropped it. Leave it out if the model's outputs do not use it. "
+               "Otherwise: ",
+               record_.how_not_to_fold)};
     }
   }
 
   const ImportedModel& model_;
   ExportRecord& record_;
-  std::map<std::string, std::string> placeholders_;
+  ModuleTensors tensors_;
+  std::map<std::string, std::string> placeholders_;  // The argument that stands for each parameter.
+  std::set<std::string> call_names_;
+  std::set<std::string> lost_arithmetic_;  // Modules that may have made such a removed call.
+  std::set<std::string> lost_layers_;      // Modules of which a child's call was removed.
   absl::flat_hash_map<std::string, std::string> folded_from_;
-  absl::flat_hash_map<std::string, Call> calls_;                        // By the name of the node.
+  absl::flat_hash_map<std::string, FxCall> calls_;                      // By the name of the node.
   absl::flat_hash_map<std::string, std::vector<const Node*>> readers_;  // By argument.
   absl::flat_hash_map<std::string, std::vector<const Node*>> readers_of_module_;
 };

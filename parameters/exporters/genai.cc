@@ -5,6 +5,7 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 #include "parameters/exporter.h"
 #include "parameters/names.h"
@@ -24,6 +25,14 @@ std::string Architecture(const std::filesystem::path& folder) {
   return config.contains(type) && config[type].is_string() ? config[type].get<std::string>() : "";
 }
 
+// Whether ModuleName is right for the architecture. Others call their layers differently, or hold
+// the decoder within a model for pictures or speech.
+bool HasKnownModules(const std::string& architecture) {
+  return IsOneOf(architecture, {"ernie4_5", "gemma", "gemma2", "gemma3_text", "gptoss", "granite",
+                                "granitemoehybrid", "hunyuandensev1", "llama", "mistral",
+                                "nemotron", "olmo", "phi", "phi3", "qwen2", "qwen3", "smollm3"});
+}
+
 // Hugging Face's name for the layer, or "" if the builder did not name the weight.
 std::string ModuleName(Value weight, const std::string& architecture) {
   const std::string name = weight.def()->name;
@@ -31,6 +40,12 @@ std::string ModuleName(Value weight, const std::string& architecture) {
   if (end == std::string::npos) return "";
   std::string module = absl::StrReplaceAll(name.substr(0, end), {{".attn.", ".self_attn."}});
   if (architecture == "phi") return absl::StrReplaceAll(module, {{".o_proj", ".dense"}});
+  if (architecture == "granitemoehybrid") {
+    return absl::StrReplaceAll(module, {{".mlp.gate_proj", ".shared_mlp.input_linear"},
+                                        {".mlp.up_proj", ".shared_mlp.input_linear"},
+                                        {".mlp.gate_up_proj", ".shared_mlp.input_linear"},
+                                        {".mlp.down_proj", ".shared_mlp.output_linear"}});
+  }
   if (architecture != "phi3") return module;
   const std::string leaf = LeafOf(module);
   if (IsOneOf(leaf, {"q_proj", "k_proj", "v_proj"})) return JoinName(ModuleOf(module), "qkv_proj");
@@ -96,9 +111,14 @@ void ReadGenai(const ExportedFile& file, ExportRecord& record) {
       record.modules[weight.def()].push_back({.name = "model.embed_tokens", .is_embedding = true});
     }
   }
-  if (architecture == "phi3") return;
   for (const Node* node : file.nodes) {
-    if (node->Is("Split") || node->IsMicrosoft("GroupQueryAttention")) Unpack(*node, record);
+    if (architecture != "phi3" && (node->Is("Split") || node->IsMicrosoft("GroupQueryAttention")))
+      Unpack(*node, record);
+  }
+  for (auto& [weight, modules] : record.modules) {
+    // The builder has its own name for a mixture of experts, and so for its router.
+    for (SourceModule& module : modules)
+      module.is_assumed = !HasKnownModules(architecture) || absl::StrContains(module.name, ".moe.");
   }
 }
 

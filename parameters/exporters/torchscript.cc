@@ -7,7 +7,6 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "parameters/exporter.h"
@@ -22,37 +21,7 @@ using Words = std::vector<std::string>;
 
 Words Parts(const std::string& name) { return absl::StrSplit(name, '.', absl::SkipEmpty()); }
 
-// "layers.0.mlp.0" for "/layers.0/mlp/mlp.0/MatMul". Nothing if the node has no such name.
-std::optional<std::string> ScopeOf(const Node& node) {
-  if (!node.name.starts_with('/')) return std::nullopt;
-  Words calls = absl::StrSplit(node.name.substr(1), '/');
-  calls.pop_back();
-  std::string scope;
-  std::string previous;
-  for (const std::string& call : calls) {
-    // The name of a numbered child repeats that of its container.
-    const bool repeats = call.starts_with(previous + ".");
-    scope = JoinName(scope, repeats ? call.substr(previous.size() + 1) : call);
-    previous = call;
-  }
-  return scope;
-}
-
-// The second use of a name gets "_1", and so on. Returns the name and that number.
-std::pair<std::string, int> SplitRepetition(const std::string& name) {
-  const size_t mark = name.rfind('_');
-  int count = 0;
-  if (mark == std::string::npos || !absl::SimpleAtoi(name.substr(mark + 1), &count))
-    return {name, 0};
-  return {name.substr(0, mark), count};
-}
-
-// Whether `name` is `first` but for the marks of repeated calls.
-bool Repeats(const std::string& name, const std::string& first) {
-  return std::ranges::equal(Parts(name), Parts(first), [](const auto& part, const auto& original) {
-    return part == original || SplitRepetition(part).first == original;
-  });
-}
+std::optional<std::string> ScopeOf(const Node& node) { return ModuleOfNode(node.name); }
 
 bool IsSubsequence(const Words& part, const Words& whole) {
   auto next = part.begin();
@@ -60,7 +29,7 @@ bool IsSubsequence(const Words& part, const Words& whole) {
   return next == part.end();
 }
 
-// Of equal initializers the exporter keeps one, and makes the others copies of it.
+// The exporter's copy of an equal initializer. After the repairs, those of repeated calls are left.
 bool IsCopy(const Node& node) { return node.Is("Identity") && node.name.starts_with("Identity_"); }
 
 Value CopyIn(const WeightView& view) {
@@ -69,7 +38,7 @@ Value CopyIn(const WeightView& view) {
 
 std::string NameAsRead(const WeightView& view) {
   const Value copy = CopyIn(view);
-  return WithoutQuantizationSuffix((copy ? copy : view.weight).def()->name);
+  return WithoutToolSuffixes((copy ? copy : view.weight).def()->name);
 }
 
 class TorchScriptReader {
@@ -79,9 +48,6 @@ class TorchScriptReader {
   void Read(const std::vector<const Node*>& nodes) {
     for (const Node* node : nodes) Survey(*node);
     for (const Node* node : nodes) ReadNode(*node);
-    for (const Node* node : nodes) {
-      if (IsCopy(*node)) ReadCopy(*node);
-    }
   }
 
  private:
@@ -214,35 +180,14 @@ class TorchScriptReader {
   }
 
   void Found(const WeightView& view, Provenance provenance) {
-    if (!view.weight) return;
-    if (const Value copy = CopyIn(view)) {
-      if (!provenance.names.empty()) copies_.emplace(copy.def(), provenance.names[0]);
-    } else if (record_.Of(view.weight).kind == Kind::kUnknown) {
+    if (view.weight && !CopyIn(view) && record_.Of(view.weight).kind == Kind::kUnknown)
       record_.weights[view.weight.def()] = std::move(provenance);
-    }
-  }
-
-  void ReadCopy(const Node& node) {
-    const Value weight = node.inputs[0];
-    if (weight.def()->tensor == nullptr || !IsFloat(weight.dtype())) return;
-    const auto recovered = copies_.find(node.outputs[0].def());
-    const std::string& own_name = node.outputs[0].def()->name;
-    const std::string name =
-        IsNumberedName(own_name) && recovered != copies_.end() ? recovered->second : own_name;
-    Provenance& provenance = record_.weights[weight.def()];
-    // A module that is called twice has its weight folded twice.
-    if (!provenance.names.empty() && Repeats(name, provenance.names[0])) return;
-    provenance.merged.push_back(name);
-    record_.absent[name] = record_.absent[own_name] =
-        Text("was equal to ", record_.Label(weight), ", and the export merged the two. ",
-             record_.how_to_keep_apart);
   }
 
   ExportRecord& record_;
   absl::flat_hash_map<std::string, Scope> scopes_;
-  absl::flat_hash_map<std::string, std::string> modules_;     // By scope.
-  absl::flat_hash_map<const Node*, std::string> biases_;      // Added to that node's output.
-  absl::flat_hash_map<const ValueDef*, std::string> copies_;  // The parameter that each stands for.
+  absl::flat_hash_map<std::string, std::string> modules_;  // By scope.
+  absl::flat_hash_map<const Node*, std::string> biases_;   // Added to that node's output.
 };
 
 }  // namespace

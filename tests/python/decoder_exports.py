@@ -33,6 +33,13 @@ CONFIGS = {
     "gemma2": transformers.Gemma2Config(
         **GATED, head_dim=HEAD_SIZE, sliding_window=4, query_pre_attn_scalar=HEAD_SIZE
     ),
+    "granitemoehybrid": transformers.GraniteMoeHybridConfig(
+        **GATED,
+        shared_intermediate_size=96,
+        num_local_experts=0,
+        layer_types=["attention"] * LAYERS,
+        position_embedding_type="rope",
+    ),
     "gpt2": transformers.GPT2Config(**SIZES),
 }
 

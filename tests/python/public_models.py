@@ -25,13 +25,16 @@ class PublicModel:
     probabilities: bool = False  # Whether the output that the loss reads holds probabilities.
     class_axis: int = -1  # Where the classes are; the generator is not told.
     trains: list = field(default_factory=list)  # Globs of parameters.
-    fixed: list = field(default_factory=list)  # Globs of what must not train without a warning.
+    fixed: list = field(default_factory=list)  # Globs of what must not train.
+    named: list = field(default_factory=list)  # What to train in a file that has no parameters.
     placeholders: bool = False  # Whether ConstantOfShape nodes stand in for the weights.
     learning_rate: float = 1e-6
 
     @property
     def options(self):
-        return ["--loss", self.loss, *(["--loss-input", self.loss_input] * bool(self.loss_input))]
+        loss_input = ["--loss-input", self.loss_input] * bool(self.loss_input)
+        named = ["--requires-grad", *self.named] * bool(self.named)
+        return ["--loss", self.loss, *loss_input, *named]
 
     def fetch(self):
         """The file's path in the cache, after a download if it is missing."""
@@ -208,6 +211,7 @@ MODELS = {
         "ba2b0e0f8b7b8753",
         "mse",
         (normal(1, 1280),),
+        named=["1.melW"],
     ),
     "silero_4": PublicModel(
         _WAKE_WORDS,

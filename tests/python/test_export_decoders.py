@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 from decoder_exports import make_model, with_genai, with_optimum
-from support import assert_close, generate
+from support import assert_close, build_model, generate, normal
 from test_export_adapters import operators, randomized, run_with_adapter
 from test_export_original import save
 
@@ -57,6 +57,7 @@ def export_all(path, folder, *patterns):
         ("llama", ["all-linear"], {}),
         ("llama", ["*v_proj*", "*embed_tokens*", "lm_head"], {"Gather": 1, "MatMul": 3, "Add": 2}),
         ("phi3", ["all-linear"], {}),
+        ("granitemoehybrid", ["all-linear"], {}),
         ("gpt2", ["all-linear"], {}),
     ],
 )
@@ -75,6 +76,31 @@ def test_all_formats_agree_with_peft(architecture, patterns, added, tmp_path):
     idle, active = run_with_adapter(tmp_path / "switch", prompt(session, 5))
     assert_close(idle, session.run(["logits"], prompt(session, 5))[0])
     assert_close(active, expected)
+
+
+def test_peft_gets_no_names_that_are_only_assumed(tmp_path):
+    path = with_genai("llama", tmp_path)
+    path.with_name("genai_config.json").write_text('{"model": {"type": "gemma3_vl_text"}}')
+    artifacts = generate(path, tmp_path, *OPTIONS, "*q_proj*")
+    trained = save(randomized(artifacts), tmp_path)
+    with pytest.raises(onnxgrad.Error, match="which one PyTorch module"):
+        onnxgrad.export_model(artifacts.folder, tmp_path / "peft", trained, format="peft")
+
+
+@pytest.mark.parametrize(
+    ("other", "task"),
+    [("past_key_values", "CAUSAL_LM"), ("encoder_hidden_states", None), ("pixel_values", None)],
+)
+def test_only_a_model_of_tokens_alone_is_a_causal_lm_to_peft(other, task, tmp_path):
+    model = build_model(
+        f"""g (int64[b, s] input_ids, float[b, s, 4] {other}) => (float[b, s, 9] logits) {{
+            e = Gather(table, input_ids)  h = Add(e, {other})  logits = MatMul(h, "fc.weight") }}""",
+        {"table": normal(9, 4), "fc.weight": normal(4, 9)},
+    )
+    artifacts = generate(model, tmp_path, "--loss", "causal-lm", "--lora", "fc.weight")
+    trained = save(randomized(artifacts), tmp_path)
+    onnxgrad.export_model(artifacts.folder, tmp_path / "peft", trained, format="peft")
+    assert peft.PeftConfig.from_pretrained(tmp_path / "peft").task_type == task
 
 
 def test_a_quantized_layer_gains_three_nodes(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 import skl2onnx
 import torch
 from sklearn import decomposition, linear_model, pipeline
-from support import build_model, generate, normal
+from support import assert_close, build_model, generate, normal
 
 PLAIN = "g (float[n, 4] x) => (float[n, 4] y) { h = MatMul(x, W)  %s }"
 
@@ -25,12 +25,20 @@ def test_weights_in_constant_nodes_train(tmp_path):
     assert trainable(model, tmp_path) == ({"W", "B"}, "")
 
 
+def test_layers_in_constant_nodes_train_beside_initializers(tmp_path):
+    nodes = "p = MatMul(h, V)  b = Add(p, B)  y = Mul(b, window)"
+    model = build_model(PLAIN % nodes, {"W": normal(4, 4)})
+    for name, array in {"V": normal(4, 4, seed=1), "B": normal(4), "window": normal(4)}.items():
+        value = onnx.numpy_helper.from_array(array)
+        model.graph.node.insert(0, onnx.helper.make_node("Constant", [], [name], value=value))
+    assert trainable(model, tmp_path) == ({"W", "V", "B"}, "")
+
+
 @pytest.mark.parametrize("shape", [(1,), (1, 1)])
 @pytest.mark.parametrize("operator", ["Mul", "Add", "Max", "Pow"])
-def test_one_number_does_not_train_silently(operator, shape, tmp_path):
+def test_one_number_stays(operator, shape, tmp_path):
     weights = {"W": normal(4, 4), "c7": np.full(shape, 2, np.float32)}
-    names, warnings = trainable(build_model(PLAIN % f"y = {operator}(h, c7)", weights), tmp_path)
-    assert "c7" not in names or "--frozen 'c7'" in warnings
+    assert trainable(build_model(PLAIN % f"y = {operator}(h, c7)", weights), tmp_path)[0] == {"W"}
 
 
 def fourier_basis(size):
@@ -48,19 +56,27 @@ def fourier_basis(size):
     ],
     ids=["fourier", "short fourier", "decoding", "learnt"],
 )
-def test_fixed_tables_do_not_train_silently(kernel, is_learnt, tmp_path):
+def test_fixed_tables_stay(kernel, is_learnt, tmp_path):
     graph = "g (float[n, 1, 300] x) => (float[n, c, t] y) { a = Conv(x, K)  y = Conv(a, W) }"
     model = build_model(graph, {"K": kernel, "W": normal(2, len(kernel), 1)})
-    names, warnings = trainable(model, tmp_path)
-    assert "W" in names
-    assert ("K" in names and "'K'" not in warnings) == is_learnt
+    assert trainable(model, tmp_path)[0] == ({"W", "K"} if is_learnt else {"W"})
 
 
-def test_a_bias_that_tf2onnx_merged_is_named(tmp_path):
+@pytest.mark.parametrize(("second", "is_split"), [("V", True), ("W", False)])
+def test_a_bias_that_tf2onnx_merged_is_split_by_layers(second, is_split, tmp_path):
     weights = {"W": normal(4, 4), "V": normal(4, 4, seed=1), "bias": np.zeros(4, np.float32)}
-    model = build_model(PLAIN % "a = Add(h, bias)  b = MatMul(a, V)  y = Add(b, bias)", weights)
+    nodes = f'a = Add(h, bias)  b = MatMul(a, {second})  ["late"] y = Add(b, bias)'
+    model = build_model(PLAIN % nodes, weights)
     model.producer_name = "tf2onnx"
-    assert "'bias'" in trainable(model, tmp_path)[1]
+    artifacts = generate(model, tmp_path, "--loss", "mse", "--requires-grad", "bias")
+    x, target = normal(3, 4), normal(3, 4, seed=1)
+    results = artifacts.run({"x": x, "target": target})
+    late = 2 * (x @ weights["W"] @ weights[second] - target).sum(0) / target.size
+    early = late @ weights[second].T
+    expected = {"bias": early, "late.bias": late} if is_split else {"bias": early + late}
+    assert artifacts.checkpoint.keys() == expected.keys()
+    for name, gradient in expected.items():
+        assert_close(results[f"{name}_grad"], gradient)
 
 
 def test_what_scikit_learn_fitted_to_the_data_stays(tmp_path):
@@ -93,9 +109,11 @@ def test_scalars_and_frequencies_train_or_are_named(dynamo, tmp_path):
         assert name in names or (not dynamo and f"'{name}'" in warnings)
 
 
-def test_an_inputs_mean_and_deviation_are_named(tmp_path):
+def test_an_inputs_mean_and_deviation_stay_and_are_named(tmp_path):
     graph = (
         "g (float[n, 4] x) => (float[n, 4] y) { c = Sub(x, c1)  s = Div(c, c2)  y = MatMul(s, W) }"
     )
     weights = {"c1": normal(1, 4), "c2": normal(1, 4, seed=1), "W": normal(4, 4)}
-    assert "--frozen 'c1' 'c2'" in trainable(build_model(graph, weights), tmp_path)[1]
+    names, warnings = trainable(build_model(graph, weights), tmp_path)
+    assert names == {"W"}
+    assert "--requires-grad '*' 'c1' 'c2'" in warnings

@@ -72,4 +72,8 @@ def test_a_file_that_is_no_model(tmp_path, capsys):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_public_models(name, inspect, tmp_path):
-    assert run_last_line(inspect(MODELS[name].fetch()), tmp_path)["parameters"]["trainable"]
+    text = inspect(MODELS[name].fetch())
+    if MODELS[name].named:
+        assert "all look like constants" in text
+    else:
+        assert run_last_line(text, tmp_path)["parameters"]["trainable"]

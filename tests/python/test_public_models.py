@@ -98,13 +98,13 @@ def trial(request, tmp_path_factory):
     shutil.rmtree(folder)
 
 
-def test_parameters_train_and_constants_do_not_train_silently(trial):
+def test_parameters_train_and_constants_do_not(trial):
     trainable = {entry["name"] for entry in trial.artifacts.manifest["parameters"]["trainable"]}
     warnings = trial.artifacts.warnings
     for pattern in trial.model.trains:
         assert not trial.tensors_matching(pattern) - trainable
     fixed = {name for pattern in trial.model.fixed for name in trial.tensors_matching(pattern)}
-    assert not {name for name in fixed & trainable if name not in warnings}
+    assert not fixed & trainable
     if trial.model.placeholders:
         assert "ConstantOfShape" in warnings
 

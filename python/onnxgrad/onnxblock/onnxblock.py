@@ -1,10 +1,13 @@
 """The blocks that finish a model: with new outputs, or with a backward pass as well."""
 
 import copy
+import json
 import warnings
 from typing import Any
 
+import numpy as np
 import onnx
+from onnx import helper, numpy_helper
 
 from onnxgrad import _core, gradients
 from onnxgrad._arguments import assign
@@ -62,7 +65,8 @@ class TrainingBlock(Block):
         files = {file.name: file.content for file in report.files}
         training = _weights.parse_with_data(files["training_model.onnx"], files)
         evaluation = _weights.parse_with_data(files["eval_model.onnx"], files)
-        self._parameters = _stored_tensors(accessor, report, training)
+        repairs = json.loads(files["manifest.json"]).get("repairs", [])
+        self._parameters = _stored_tensors(accessor, report, training, repairs)
         accessor.model.CopyFrom(training)
         self._models = accessor.model, evaluation
         for warning in report.warnings:
@@ -109,10 +113,19 @@ class TrainingBlock(Block):
 
 
 def _stored_tensors(
-    accessor: model_accessor.ModelAccessor, report: _core.Report, training: onnx.ModelProto
+    accessor: model_accessor.ModelAccessor,
+    report: _core.Report,
+    training: onnx.ModelProto,
+    repairs: list[dict[str, Any]],
 ) -> Parameters:
     """Copies of the tensors that the training model takes from the checkpoint, in its order."""
     tensors = dict(_weights.named_tensors(accessor.model.graph))
+    for repair in repairs:
+        if repair["kind"] == "split":
+            tensors[repair["name"]] = tensors[repair["source"]]
+        elif repair["kind"] == "zero_bias":
+            dtype = helper.tensor_dtype_to_np_dtype(tensors[repair["source"]].data_type)
+            tensors[repair["name"]] = numpy_helper.from_array(np.zeros(repair["shape"], dtype))
     trainable = {entry.name for entry in report.trainable}
     stored = trainable | {entry.name for entry in (*report.frozen, *report.statistics)}
     parameters: Parameters = [], []
