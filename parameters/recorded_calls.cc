@@ -26,7 +26,7 @@ bool IsDetachedArgument(const std::string& argument) {
 struct RecordedStops {
   std::map<std::string, std::set<int>> inputs;
   std::map<std::string, int64_t> padding_rows;
-  std::vector<std::string> unplaced;  // Nodes whose call has a detached argument, but which?
+  std::set<std::string> unplaced;  // Nodes at which the file does not tell what is detached.
 };
 
 // The optimizer removes the Identity of a detach(), so only the reader's call shows it.
@@ -64,6 +64,7 @@ class StopFinder {
         Place(group);
       }
     }
+    for (const auto& [name, group] : groups_) FindMergedCalls(group);
   }
 
  private:
@@ -114,7 +115,7 @@ class StopFinder {
              }) > 0;
     });
     if (open_values.size() != open_arguments.size()) {
-      stops_.unplaced.push_back(NodeName(*group.nodes.back()));
+      stops_.unplaced.insert(NodeName(*group.nodes.back()));
       return;
     }
     for (size_t i = 0; i < open_values.size(); ++i) {
@@ -122,6 +123,42 @@ class StopFinder {
       for (auto [read, end] = reads.equal_range(open_values[i]); read != end; ++read)
         stops_.inputs[read->second.first].insert(read->second.second);
     }
+  }
+
+  // Without their detach(), two calls may be equal, as in mse(a.detach(), b) + mse(a, b.detach()).
+  // The optimizer keeps one, and so a reader of the other names a result that no node computes.
+  void FindMergedCalls(const Group& reader) {
+    for (const std::string& argument : reader.call.arguments) {
+      if (!argument.starts_with('%') || groups_.contains(argument.substr(1))) continue;
+      for (const Group* kept : SourcesOf(reader)) {
+        if (kept->call.function == FunctionOf(argument)) NoteDetachBefore(*kept);
+      }
+    }
+  }
+
+  void NoteDetachBefore(const Group& merged) {
+    constexpr size_t kMostCalls = 8;  // The equal calls are a short chain, such as those of a loss.
+    std::vector<const Group*> chain = {&merged};
+    for (size_t i = 0; i < std::min(chain.size(), kMostCalls); ++i) {
+      const Group& group = *chain[i];
+      if (group.nodes.back()->op_type() == "Shape") continue;
+      if (std::ranges::any_of(group.call.arguments, IsDetachedArgument))
+        stops_.unplaced.insert(NodeName(*group.nodes.back()));
+      std::ranges::copy(SourcesOf(group), std::back_inserter(chain));
+    }
+  }
+
+  // The calls whose results this one reads.
+  std::vector<const Group*> SourcesOf(const Group& group) const {
+    std::vector<const Group*> sources;
+    for (const onnx::NodeProto* node : group.nodes) {
+      for (const std::string& input : node->input()) {
+        const auto call = call_of_.find(input);
+        if (call != call_of_.end() && call->second != group.call.name)
+          sources.push_back(&groups_.at(call->second));
+      }
+    }
+    return sources;
   }
 
   const ModuleTensors& tensors_;
@@ -187,8 +224,10 @@ absl::Status StopRecordedGradients(Arena& arena, const onnx::ModelProto& proto,
   RecordedStops stops;
   StopFinder(proto.graph(), ReadModuleTensors(proto.graph()), stops).Run();
   if (!stops.unplaced.empty() && !user_stops_gradients) {
-    return Refusal("the module calls detach() on an input of ", QuoteAll(stops.unplaced, 3),
-                   ", but the export no longer shows on which. Export with optimize=False, or "
+    return Refusal("the module calls detach() on an input of ",
+                   QuoteAll({stops.unplaced.begin(), stops.unplaced.end()}, 3),
+                   ", but the export no longer shows on which, or for which reader. Export with "
+                   "optimize=False, or "
                    "name the tensor with --stop-gradient.");
   }
   if (stops.inputs.empty() && stops.padding_rows.empty()) return absl::OkStatus();

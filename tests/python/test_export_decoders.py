@@ -94,7 +94,8 @@ def test_peft_gets_no_names_that_are_only_assumed(tmp_path):
 def test_only_a_model_of_tokens_alone_is_a_causal_lm_to_peft(other, task, tmp_path):
     model = build_model(
         f"""g (int64[b, s] input_ids, float[b, s, 4] {other}) => (float[b, s, 9] logits) {{
-            e = Gather(table, input_ids)  h = Add(e, {other})  logits = MatMul(h, "fc.weight") }}""",
+            e = Gather(table, input_ids)  h = Add(e, {other})
+            logits = MatMul(h, "fc.weight") }}""",
         {"table": normal(9, 4), "fc.weight": normal(4, 9)},
     )
     artifacts = generate(model, tmp_path, "--loss", "causal-lm", "--lora", "fc.weight")

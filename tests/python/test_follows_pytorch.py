@@ -280,6 +280,25 @@ def test_what_the_export_destroyed_is_refused_until_it_is_frozen(tmp_path):
     assert set(generate(path, tmp_path, *SGD, "--requires-grad", "exp").checkpoint) == {"exp"}
 
 
+class Commitment(nn.Module):
+    """The two distances differ only in what is detached, so the optimizer keeps one."""
+
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.codes = nn.Linear(4, 4), nn.Parameter(torch.randn(4))
+
+    def forward(self, x):
+        z = self.encoder(x)
+        return (z.detach() - self.codes) ** 2 + 0.25 * (z - self.codes.detach()) ** 2
+
+
+def test_a_detach_that_the_optimizer_has_blurred_is_refused(tmp_path):
+    module = Commitment().eval()
+    path = export(module, FEATURES, tmp_path / "model.onnx", "dynamo")
+    assert "optimize=False" in refusal(path, tmp_path, *SGD)
+    check_training(module, FEATURES, export(module, FEATURES, path, "dynamo unoptimized"), tmp_path)
+
+
 def test_equal_weights_that_may_be_tied_or_not_are_refused(tmp_path):
     module = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Tanh(), nn.Linear(4, 4, bias=False))
     module[2].weight = module[0].weight
