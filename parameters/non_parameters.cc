@@ -134,14 +134,18 @@ Verdict JudgeOneNumber(Value weight, const std::vector<Use>& uses, const ExportR
                                           : LikelyConstant("one number");
 }
 
-// As in (image - mean) / deviation or image * scale + offset, before any layer.
+// As in (image - mean) / deviation or image * inverse_std, before any layer.
 bool NormalizesInput(const Use& use) {
   const Node& node = *use.node;
   if (!IsOneOf(node.op_type, {"Sub", "Div", "Mul", "Add"}) || use.slot > 1) return false;
   Value x = node.inputs[1 - use.slot];
   const Value operand = node.inputs[use.slot];
-  // A table of positions, or a gain on the input, is more than a number for each channel.
-  const bool is_per_channel = operand.has_rank() && operand.rank() >= 3 && x.has_rank() &&
+  // A product or a sum may as well be a learnt gain or table of positions, so there the name
+  // counts.
+  const std::string name = absl::AsciiStrToLower(operand.def()->name);
+  const auto has = [&name](const char* word) { return absl::StrContains(name, word); };
+  const bool is_per_channel = (has("mean") || has("std") || has("norm") || has("rescal")) &&
+                              operand.has_rank() && operand.rank() >= 3 && x.has_rank() &&
                               x.rank() == 4 && Product(operand.shape()).constant().value_or(0) <= 4;
   const bool centers_or_divides =
       use.slot == 1 &&

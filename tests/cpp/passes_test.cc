@@ -77,7 +77,7 @@ TEST_F(Passes, RunningStatisticsBecomeOutputs) {
   std::vector<std::string> warnings;
   const Values statistics = FindRunningStatistics(roots, warnings).value();
   EXPECT_EQ(SetOf(statistics), SetOf({Named("w_mean"), Named("w_var")}));
-  const Values updated = AppendUpdatedStatistics(arena, roots, statistics);
+  const Values updated = AppendUpdatedStatistics(arena, roots, statistics, /*unbiased=*/false);
   EXPECT_TRUE(std::ranges::equal(updated, Producer(updated[0])->outputs, Identical));
 }
 

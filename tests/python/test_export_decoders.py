@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 from decoder_exports import make_model, with_genai, with_optimum
-from support import assert_close, build_model, generate, normal
+from support import assert_close, build_model, generate, normal, take_steps
 from test_export_adapters import operators, randomized, run_with_adapter
 from test_export_original import save
 
@@ -76,6 +76,26 @@ def test_all_formats_agree_with_peft(architecture, patterns, added, tmp_path):
     idle, active = run_with_adapter(tmp_path / "switch", prompt(session, 5))
     assert_close(idle, session.run(["logits"], prompt(session, 5))[0])
     assert_close(active, expected)
+
+
+def test_a_merged_decoder_trains_whole_as_its_module_does(tmp_path):
+    """Its fresh norms are merged, and its head is a copy of the embedding."""
+    options = ["--no-cache", "--loss", "causal-lm", "--optimizer", "sgd"]
+    artifacts = generate(with_optimum(tmp_path)["gpt2"], tmp_path, *options)
+    state, module, optimizer = artifacts.open()
+    optimizer.set_learning_rate(0.01)
+    batch = {"input_ids": IDS, "attention_mask": np.ones_like(IDS), "labels": IDS}
+    take_steps(module, optimizer, batch, 30)
+    onnxgrad.export_model(artifacts.folder, tmp_path / "tuned.onnx", state)
+
+    model, ids = make_model("gpt2"), torch.tensor(IDS)
+    descent = torch.optim.SGD(model.parameters(), 0.01)
+    for _ in range(30):
+        descent.zero_grad()
+        model(ids, labels=ids).loss.backward()
+        descent.step()
+    expected = model(ids).logits.detach().numpy()[:, -1]
+    assert_close(last_logits_through_the_cache(tmp_path / "tuned.onnx"), expected)
 
 
 def test_peft_gets_no_names_that_are_only_assumed(tmp_path):
