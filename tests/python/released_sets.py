@@ -21,6 +21,8 @@ SETS = {
     "ort-sgd": "--optimizer sgd --lora out --lora-rank 2",
     "standard": "--target standard --lora out --lora-rank 2 --requires-grad gain --step-model",
     "standard-sgd": "--target standard --optimizer sgd --momentum 0.5 --requires-grad into x",
+    "standard-decay": "--target standard --optimizer sgd --momentum 0.9 --weight-decay 0.3",
+    "standard-adafactor": "--target standard --optimizer adafactor --skip-nonfinite --frozen out",
 }
 X = np.sin(np.arange(15, dtype=np.float32) ** 2).reshape(5, 3)
 TARGET = np.cos(np.arange(10, dtype=np.float32)).reshape(5, 2)
