@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "artifacts/export/original.h"
+#include "artifacts/loss_scale.h"
 #include "base/dim.h"
 #include "base/dtype.h"
 #include "base/random_tensor.h"
@@ -123,6 +124,13 @@ class Adoption {
     ValueSet changing = SetOf(parameters.trainable);
     changing.merge(SetOf(parameters.statistics));
     for (const Port& port : model.inputs) {
+      if (port.role == Role::kOptimizerState) {
+        if (IsOrt())
+          return Refusal("target ort has no place for the set's dynamic loss scale.",
+                         kGenerateAgain);
+        graphs.loss_scale_state = port.value;
+        continue;
+      }
       const bool is_data = port.role == Role::kInput || port.role == Role::kLossInput;
       if (!IsStored(port) && !is_data) return Misfit("it lacks ", Quote(port.name));
       if (!IsStored(port)) graphs.training.inputs.push_back(port);
@@ -210,6 +218,7 @@ class Adoption {
     options.target = g_.options.target;
     ASSIGN_OR_RETURN(g_.optimizer, MakeOptimizer(options));
     if (!g_.optimizer) return absl::OkStatus();
+    if (g_.graphs.loss_scale_state) AdaptLossScale(*g_.optimizer);
     if (IsOrt() && !(g_.manifest.no_decay.empty() && g_.manifest.lr_scale.empty()))
       return Refusal("ONNX Runtime's training API has no parameter groups. Use --target standard.");
     g_.optimizer->undecayed = {g_.manifest.no_decay.begin(), g_.manifest.no_decay.end()};
@@ -229,7 +238,7 @@ class Adoption {
       frozen.push_back({weight.def()->name, weight.def()->tensor});
       ASSIGN_OR_RETURN(const std::string fingerprint, Fingerprint({frozen.back()}));
       const auto known = fingerprints.find(frozen.back().name);
-      has_changed |= known == fingerprints.end() || known->second != fingerprint;
+      has_changed |= known == fingerprints.end() || !SameFingerprint(known->second, fingerprint);
     }
     checkpoint_.origin = origin;
     if (has_changed) {  // Then the original has other weights than the set.
@@ -247,7 +256,7 @@ class Adoption {
       const Value weight = values_.at(stored.name);
       stored.trainable = trainable.contains(weight.def());
       if (!stored.trainable || !checkpoint_.optimizer || !g_.optimizer ||
-          !InitialState(*g_.optimizer, weight).empty())
+          g_.graphs.loss_scale_state || !InitialState(*g_.optimizer, weight).empty())
         continue;
       // onnxruntime-training saves and wants zeros for its SGD, which has no state.
       stored.optimizer_state.assign(IsOrt() ? 1 : 0,

@@ -92,6 +92,10 @@ void CheckRelevance(const Options& options, Faults& faults) {
   needs("--head-input", !options.head_input.empty(), has_head, "--new-head");
   needs("--pool", options.pool.has_value(), has_head || options.loss == LossType::kContrastive,
         "--new-head or --loss contrastive");
+  needs("--padding-mask", !options.padding_mask.empty(),
+        options.pool == Pool::kMean || options.loss == LossType::kCtc, "--pool mean or --loss ctc");
+  needs("--coupled-decay", options.coupled_decay, built_in == OptimizerType::kSgd,
+        "--optimizer sgd");
   needs("--checkpoint", !options.checkpoint.empty(), !options.adopt.empty(), "--adopt");
 
   needs("--memory-budget", options.memory_budget.has_value(), !options.recompute,

@@ -31,9 +31,7 @@ bool IsUntrained(const fs::path& path, const Checkpoint& fresh) {
   const absl::StatusOr<CheckpointFile> file = OpenCheckpoint(path);
   if (!file.ok() || file->content.optimizer || !file->content.properties.empty()) return false;
   const Checkpoint& earlier = file->content;
-  if (earlier.nominal ||
-      Fingerprint(earlier.tensors) == absl::StatusOr<std::string>(earlier.untrained_mark))
-    return true;
+  if (earlier.nominal || IsMarkedUntrained(earlier)) return true;
   // Version 0.1 wrote no mark, so there it takes the very values that the new checkpoint has.
   std::map<std::string, Bytes> values;
   for (const StoredTensor& stored : fresh.tensors) values[stored.name] = stored.tensor->data;

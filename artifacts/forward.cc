@@ -23,15 +23,11 @@ ImportOptions ImportSettings(const Generation& g) {
 
 std::optional<Shape> ShapeBeforePinning(const Generation& g, const std::string& name) {
   const ImportedModel& model = g.model;
-  const size_t output = std::ranges::find(model.outputs, name, &Port::name) - model.outputs.begin();
-  if (output < model.outputs.size()) {
-    const std::optional<Shape>& declared = model.declared_outputs[output].shape;
-    if (declared && std::ssize(*declared) == model.outputs[output].value.rank()) return declared;
-  }
   if (g.options.dims.empty()) return model.values.at(name).type().shape;
   Arena scratch;
   const absl::StatusOr<ImportedModel> unpinned = ImportModel(scratch, g.files.front(), {});
-  return (unpinned.ok() ? *unpinned : model).values.at(name).type().shape;
+  const bool is_there = unpinned.ok() && unpinned->values.contains(name);
+  return (is_there ? *unpinned : model).values.at(name).type().shape;
 }
 
 // A label such as "past + 1" is not taken for arithmetic, so pinning `past` leaves it open.
@@ -71,10 +67,9 @@ absl::Status ReadModel(Generation& g) {
                                 ? ImportWithoutCache(g.arena, g.files.front(), ImportSettings(g))
                                 : ImportModel(g.arena, g.files.front(), ImportSettings(g)));
   if (const int64_t caches = std::ranges::count_if(g.model.inputs, IsCacheInput); caches > 0) {
-    g.report.warnings.push_back(Text(
-        "each step must feed a key-value cache (", Count(caches, "input"),
-        "), and padding on "
-        "the left may change the loss unnoticed. To train on whole sequences, give --no-cache."));
+    g.report.warnings.push_back(Text("each step must feed a key-value cache (",
+                                     Count(caches, "input"),
+                                     "). To train on whole sequences, give --no-cache."));
   }
   TakeWeightsFromConstants(file.proto(), g.model);
   g.record = ReadExportRecord(g.model, file.proto(), file.directory(), std::move(repairs));

@@ -14,6 +14,7 @@ namespace {
 struct Footing {
   Value features;
   Value replaced;  // The weight of the layer whose place the head takes, if any.
+  std::optional<Quantization> quantization;  // If the features are integers.
 };
 
 // The input of the linear layer in which the model ends, or else its output.
@@ -38,7 +39,12 @@ Footing FindFooting(const Ports& outputs) {
         Same(whole.dim(-1), x.dim(-1)))
       x = whole;
   }
-  return {x, layer->operand.weight};
+  if (!layer->x_scale) return {x, layer->operand.weight};
+  const std::optional<double> scale = layer->x_scale.constant_scalar();
+  const std::optional<double> zero =
+      layer->x_zero_point ? layer->x_zero_point.constant_scalar() : 0;
+  if (!scale || !zero) return {x};  // The caller refuses integers.
+  return {x, layer->operand.weight, Quantization{*scale, *zero}};
 }
 
 absl::StatusOr<Footing> ChooseFooting(const ImportedModel& model, const std::string& name) {
@@ -50,14 +56,16 @@ absl::StatusOr<Footing> ChooseFooting(const ImportedModel& model, const std::str
                           : model.outputs.empty() ? Footing()
                                                   : FindFooting(model.outputs);
   const Value x = footing.features;
-  if (x && IsTensor(x.type()) && IsFloat(x.dtype()) && x.has_rank() && x.rank() > 1) return footing;
+  if (x && IsTensor(x.type()) && (IsFloat(x.dtype()) || footing.quantization) && x.has_rank() &&
+      x.rank() > 1)
+    return footing;
   return Refusal("--new-head needs floats with an axis of examples and one of features, but finds ",
                  x ? Describe(x) : "none", ". Name a tensor with --head-input.");
 }
 
-// Forgets the nodes after the features, so that they take no adapters.
-absl::Status CutAt(Value features, ImportedModel& model) {
-  const ValueSet needed = NeededValues({features});
+// Forgets the nodes that the head does not need, so that they take no adapters.
+absl::Status CutAt(const Values& head_inputs, ImportedModel& model) {
+  const ValueSet needed = NeededValues(head_inputs);
   // A model that was exported with a new head has tensors of the same names.
   for (const char* name : {kHeadWeight, kHeadBias}) {
     const auto entry = model.values.extract(name);
@@ -78,6 +86,13 @@ absl::Status CutAt(Value features, ImportedModel& model) {
 
 }  // namespace
 
+Value RealFeatures(Value features, const std::optional<Quantization>& quantization) {
+  if (!quantization) return features;
+  const Builder builder = features.builder();
+  return Op("DequantizeLinear", {features, builder.Scalar(quantization->scale, DType::kFloat32),
+                                 builder.Scalar(quantization->zero_point, features.dtype())});
+}
+
 Value ApplyHead(Value features, const Pooling& pooling, Value weight, Value bias) {
   const Value x = Pooled(features, pooling);
   return x.rank() == 2 ? Op("Gemm", {x, weight, bias}, {{"transB", 1}})
@@ -91,9 +106,11 @@ absl::Status AddNewHead(Generation& g) {
   ASSIGN_OR_RETURN(const Footing footing, ChooseFooting(model, options.head_input));
   const Arena::Origin origin(g.arena, "new_head", [] { return std::string("--new-head"); });
   const int64_t example_axis = ExampleAxis(footing.features, model.inputs);
-  const Value x = ExamplesFirst(footing.features, example_axis);
-  Pooling pooling = ChoosePooling(x, options.pool, model.inputs, g.report.warnings);
-  if (footing.replaced && footing.replaced.rank() == 2) pooling.feature_axis = x.rank() - 1;
+  const Value x = ExamplesFirst(RealFeatures(footing.features, footing.quantization), example_axis);
+  const bool replaces_matrix = footing.replaced && footing.replaced.rank() == 2;
+  ASSIGN_OR_RETURN(const Pooling pooling,
+                   ChoosePooling(x, model, options,
+                                 replaces_matrix ? std::optional(x.rank() - 1) : std::nullopt));
   const int64_t inputs = x.dim(pooling.feature_axis).constant().value_or(0);
   if (inputs <= 0) {
     return Refusal("--new-head needs the number of features, but axis ", pooling.feature_axis,
@@ -107,18 +124,21 @@ absl::Status AddNewHead(Generation& g) {
     g.report.warnings.push_back(Text("the new head scores each position of ", Describe(x),
                                      ". For one label per example, give --pool mean."));
   }
-  if (options.head_input.empty() && (inputs == 1 || FindProbabilities(footing.features))) {
-    g.report.warnings.push_back(
-        Text("the new head stands on ", inputs == 1 ? "one feature of " : "the probabilities ",
-             Describe(footing.features), ", from which it can learn little. Name an earlier ",
-             "tensor with --head-input; `onnxgrad inspect` lists some."));
+  if (options.head_input.empty() && !footing.replaced &&
+      (inputs == 1 || FindProbabilities(footing.features))) {
+    return Refusal("the new head would stand on ",
+                   inputs == 1 ? "one feature of " : "the probabilities ",
+                   Describe(footing.features), ", from which it can learn little. Name an earlier ",
+                   "tensor with --head-input; `onnxgrad inspect` lists some.");
   }
 
   std::string name;  // Stays empty for a tensor within a function.
   for (const std::string& candidate : model.names()) {
     if (Identical(model.values.at(candidate), footing.features)) name = candidate;
   }
-  RETURN_IF_ERROR(CutAt(footing.features, model));
+  Values head_inputs = {footing.features};
+  if (pooling.padding) head_inputs.push_back(pooling.padding->value);
+  RETURN_IF_ERROR(CutAt(head_inputs, model));
   Start start = StartOfLayer(inputs);
   start.seed = options.seed;
   const auto parameter = [&](const char* label, const Ints& dims) {
@@ -130,21 +150,21 @@ absl::Status AddNewHead(Generation& g) {
   RETURN_IF_ERROR(g.arena.faults().status());
   model.values[kHeadOutput] = logits;
   model.outputs = {MakePort(kHeadOutput, logits, Role::kOutput)};
-  // With only the classes fixed, a loss takes the last axis for them whatever the others are.
-  Shape declared(logits.rank());
-  declared.back() = *options.new_head;
-  model.declared_outputs = {TensorType(logits.dtype(), declared)};
 
   const std::string pool = pooling.pool ? SpellingOf(*pooling.pool) : "";
   g.manifest.head = {
       {"classes", *options.new_head},         {"input", name}, {"example_axis", example_axis},
-      {"feature_axis", pooling.feature_axis}, {"pool", pool},  {"mask", pooling.mask_name},
-      {"seed", options.seed.value_or(0)}};
+      {"feature_axis", pooling.feature_axis}, {"pool", pool},  {"seed", options.seed.value_or(0)}};
+  g.manifest.head.merge(pooling.padding ? SettingsOf(*pooling.padding) : Settings{{"mask", ""}});
+  if (const std::optional<Quantization>& quantization = footing.quantization) {
+    g.manifest.head["input_scale"] = quantization->scale;
+    g.manifest.head["input_zero_point"] = static_cast<int64_t>(quantization->zero_point);
+  }
   g.report.head_note =
       Text(inputs, " features on axis ", pooling.feature_axis, " of ", Describe(x),
            example_axis == 0 ? "" : ", with the examples moved before the time",
            pool.empty() ? "" : Text(", pooled by ", pool),
-           pooling.mask ? Text(" under ", Quote(pooling.mask_name)) : "",
+           pooling.padding ? Text(" under ", Quote(pooling.padding->name)) : "",
            footing.replaced ? Text(", in place of ", g.record.Label(footing.replaced)) : "");
   return absl::OkStatus();
 }

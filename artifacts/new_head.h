@@ -15,6 +15,13 @@ inline constexpr char kHeadOutput[] = "logits";
 // The pass. It describes the head in the manifest, for the export.
 absl::Status AddNewHead(Generation& g);
 
+// How a statically quantized model stores its features as integers.
+struct Quantization {
+  double scale = 1;
+  double zero_point = 0;
+};
+Value RealFeatures(Value features, const std::optional<Quantization>& quantization);
+
 // `weight` is [classes, features].
 Value ApplyHead(Value features, const Pooling& pooling, Value weight, Value bias);
 

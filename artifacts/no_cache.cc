@@ -5,6 +5,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "base/dtype.h"
+#include "blocks/guards.h"
 #include "blocks/indexing.h"
 #include "ir/rewrite.h"
 #include "loss/output_summary.h"
@@ -31,16 +32,6 @@ std::optional<int64_t> LengthAxis(Value cache, Value tokens) {
   }
   if (std::ranges::count(open, cache.rank() - 2) > 0) return cache.rank() - 2;
   return open.size() == 1 ? std::optional(open[0]) : std::nullopt;
-}
-
-// Zero, unless a real token follows padding. ONNX has no assertion, but an index out of range is an
-// error, and the runtime's message names the node.
-Value ZeroIfPaddedOnRight(Value mask) {
-  const Arena::Origin origin(*mask.arena(), "attention_mask_must_be_padded_on_the_right",
-                             [] { return std::string("the check of the attention mask"); });
-  const Value real = Cast(Cast(mask, DType::kBool), DType::kInt64);
-  const Value is_behind = Iota(SizeOf(mask, 1)) >= ReduceSum(real, {1});
-  return Gather(mask.builder().List({0}), SumAll(real * Cast(is_behind, DType::kInt64)));
 }
 
 class CacheRemoval {
@@ -76,8 +67,8 @@ class CacheRemoval {
       } else if (input.name == prefix + "attention_mask") {
         ASSIGN_OR_RETURN(kept.emplace_back(), MaskFor(input, tokens));
         const Value mask = replacements[input.name] = kept.back().value;
-        replacements[tokens.name] =
-            tokens.value + Cast(ZeroIfPaddedOnRight(mask), tokens.value.dtype());
+        const Value zero = ZeroIfPaddedOnRight(Cast(mask, DType::kBool), "attention_mask");
+        replacements[tokens.name] = tokens.value + Cast(zero, tokens.value.dtype());
       } else {
         kept.push_back(input);
       }
@@ -90,9 +81,7 @@ class CacheRemoval {
     const std::vector<bool> is_cache =
         model.outputs.empty() ? std::vector<bool>() : FindCache(model.outputs);
     for (int64_t i = std::ssize(is_cache) - 1; i >= 0; --i) {
-      if (!is_cache[i]) continue;
-      model.outputs.erase(model.outputs.begin() + i);
-      model.declared_outputs.erase(model.declared_outputs.begin() + i);
+      if (is_cache[i]) model.outputs.erase(model.outputs.begin() + i);
     }
     const auto hook = [this](const Node& node, const Node&) { return WithoutCache(node); };
     model.SetRoots(Rewriter(arena_, hook).Run(model.roots()));

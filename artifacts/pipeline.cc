@@ -10,6 +10,8 @@
 #include "artifacts/forward.h"
 #include "artifacts/free_batch/free_batch.h"
 #include "artifacts/groups.h"
+#include "artifacts/guard_loss.h"
+#include "artifacts/loss_scale.h"
 #include "artifacts/memory_budget.h"
 #include "artifacts/new_head.h"
 #include "artifacts/summary.h"
@@ -43,7 +45,7 @@ unsigned Destinations(const Generation& g) {
 
 absl::Status RecordOriginal(Generation& g) {
   ASSIGN_OR_RETURN(g.manifest.original,
-                   DescribeOriginal(*g.files.front(), g.model_path, g.options.output_directory));
+                   DescribeOriginal(*g.files.front(), g.model_path, g.options));
   return absl::OkStatus();
 }
 
@@ -118,9 +120,9 @@ absl::Status MakeTrainingGraph(Generation& g) {
 
 absl::Status AddBackwardPass(Generation& g) {
   const Value loss = g.graphs.training.outputs[0].value;
-  ASSIGN_OR_RETURN(g.graphs.gradients,
-                   Differentiate(g.arena, *g.rules, loss, g.graphs.parameters.differentiated(),
-                                 g.options.loss_scale));
+  ASSIGN_OR_RETURN(const Value scale, ChooseLossScale(g));
+  ASSIGN_OR_RETURN(g.graphs.gradients, Differentiate(g.arena, *g.rules, loss,
+                                                     g.graphs.parameters.differentiated(), scale));
   return absl::OkStatus();
 }
 
@@ -256,6 +258,7 @@ constexpr Pass kFromModel[] = {
     {"reading the model",   AddNewHead,                   kModel,                  kNothing},
     {"reading the model",   AddLora,                      kModel,                  kAdapted},
     {"reading the model",   AddLoss,                      kAdapted,                kLoss},
+    {"reading the model",   GuardLoss,                    kLoss,                   kNothing},
     {"reading the model",   CheckPinnedDims,              kLoss,                   kNothing},
     {"choosing parameters", StopNamedGradients,           kLoss,                   kStopped},
     {"choosing parameters", ChooseWhatTrains,             kStopped,                kParameters},
@@ -264,8 +267,8 @@ constexpr Pass kFromModel[] = {
     {"differentiating",     FindComposites,               kParameters,             kComposites},
     {"differentiating",     TileLargeTensors,             kComposites,             kNothing},
     {"differentiating",     MakeTrainingGraph,            kComposites,             kTrainingGraph},
-    {"differentiating",     AddBackwardPass,              kTrainingGraph,          kGradients},
     {"differentiating",     ChooseOptimizer,              kParameters,             kOptimizer},
+    {"differentiating",     AddBackwardPass,              kTrainingGraph | kOptimizer, kGradients},
 };
 constexpr Pass kFromArtifacts[] = {
     {"reading the model",   AdoptArtifacts,               kNothing,                kGraphs},

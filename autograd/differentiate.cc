@@ -6,6 +6,7 @@
 
 #include "autograd/activity.h"
 #include "autograd/sweep.h"
+#include "base/dtype.h"
 #include "blocks/normalize.h"
 #include "onnx_io/expand.h"
 
@@ -58,18 +59,18 @@ absl::Status CheckRulesExist(const Rules& rules, Value loss, const Values& sourc
 }
 
 absl::StatusOr<Values> Differentiate(Arena& arena, const Rules& rules, Value loss,
-                                     const Values& sources, std::optional<double> scale) {
-  constexpr double kLargestFloat16 = 65504;
-  if (loss.dtype() == DType::kFloat16 && scale > kLargestFloat16)
-    return BadOption("the loss is float16, so --loss-scale can be at most ", kLargestFloat16, ".");
-  Values gradients = Sweep::Run(arena, rules, {loss}, {FullLike(loss, scale.value_or(1))}, sources);
+                                     const Values& sources, Value scale) {
+  const Value seed = scale ? ReshapeLike(Cast(scale, loss.dtype()), loss) : FullLike(loss, 1);
+  Values gradients = Sweep::Run(arena, rules, {loss}, {seed}, sources);
   RETURN_IF_ERROR(arena.faults().status());
   for (size_t i = 0; i < sources.size(); ++i) {
     if (gradients[i] && !AnyPoisoned({gradients[i]})) continue;
     return absl::InternalError(
         Text("no gradient reached ", Describe(sources[i]), "; please report it"));
   }
-  for (Value& gradient : gradients) gradient = scale ? Widen(gradient) / *scale : gradient;
+  if (!scale) return gradients;
+  for (Value& gradient : gradients)
+    gradient = Widen(gradient) / Cast(scale, AccumulatorType(gradient.dtype()));
   return gradients;
 }
 

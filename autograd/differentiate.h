@@ -17,11 +17,10 @@ absl::StatusOr<Values> ExpandGradientPath(Arena& arena, const Rules& rules, Valu
 absl::Status CheckRulesExist(const Rules& rules, Value loss, const Values& sources);
 
 // The gradient of `loss`, which holds one element, for each source. Each must reach the loss.
-// The backward pass works on `scale` times the gradients, if that is given. They then come out
-// widened, since 16 bits would lose again what the scale has saved.
+// The backward pass works on `scale` times the gradients, if that scalar is given. They then come
+// out widened, since 16 bits would lose again what the scale has saved.
 absl::StatusOr<Values> Differentiate(Arena& arena, const Rules& rules, Value loss,
-                                     const Values& sources,
-                                     std::optional<double> scale = std::nullopt);
+                                     const Values& sources, Value scale = {});
 
 // A warning for each of the `custom` rules that serves no node on which `roots` depend.
 std::vector<std::string> DescribeIdleRules(const Rules& rules, const GradientRegistry& custom,

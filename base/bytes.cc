@@ -4,8 +4,12 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
 #include <algorithm>
 #include <cerrno>
+#include <map>
 #include <system_error>
 #include <utility>
 
@@ -47,6 +51,7 @@ struct Bytes::Source {
   struct stat info = {};
   BlockSource block;
   uint64_t block_size = 0;
+  mutable std::map<std::pair<uint64_t, uint64_t>, uint64_t> hashes;  // By offset and size.
 };
 
 Bytes::Bytes(std::string content) : size_(content.size()) {
@@ -120,6 +125,22 @@ absl::StatusOr<std::string> Bytes::Read() const {
     done += count;
   }
   return content;
+}
+
+absl::StatusOr<uint64_t> Bytes::Hash() const {
+  constexpr uint64_t kChunk = uint64_t{1} << 20U;
+  const bool is_file = !path().empty();
+  if (is_file && source_->hashes.contains({offset_, size_}))
+    return source_->hashes.at({offset_, size_});
+  XXH3_state_t state;
+  XXH3_64bits_reset(&state);
+  for (uint64_t at = 0; at < size_; at += kChunk) {
+    ASSIGN_OR_RETURN(const std::string chunk, Sub(at, kChunk).Read());
+    XXH3_64bits_update(&state, chunk.data(), chunk.size());
+  }
+  const uint64_t hash = XXH3_64bits_digest(&state);
+  if (is_file) source_->hashes[{offset_, size_}] = hash;
+  return hash;
 }
 
 void Pieces::Append(Bytes bytes) {

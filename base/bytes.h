@@ -51,6 +51,9 @@ class Bytes {
 
   absl::StatusOr<std::string> Read() const;
 
+  // XXH3 of all bytes, with 64 bits. A range of a file is read for that only once.
+  absl::StatusOr<uint64_t> Hash() const;
+
   // For copying from file to file: the path (empty if there is none), and where the range starts.
   const std::filesystem::path& path() const;
   uint64_t offset() const { return offset_; }

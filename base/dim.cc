@@ -421,6 +421,38 @@ bool MayBeStretched(const Dim& operand, const Dim& result) {
          !IsClampOf(operand, result) && !IsClampOf(result, operand);
 }
 
+std::optional<StridedLength> AsStridedLength(const Dim& dim, const Dim& length) {
+  constexpr int64_t kLargest = int64_t{1} << 20U;  // Keeps the products below from overflowing.
+  if (Same(dim, length)) return StridedLength();
+  const Terms terms = TermsOf(dim);
+  const bool has_constant = terms.size() == 2 && terms[1].factors.empty();
+  if (terms.size() != (has_constant ? 2 : 1) || terms[0].factors.size() != 1) return std::nullopt;
+  const int64_t multiple = terms[0].coefficient;
+  const int64_t constant = has_constant ? terms[1].coefficient : 0;
+  if (multiple < 1 || multiple > kLargest || constant > kLargest || constant < -kLargest)
+    return std::nullopt;
+
+  const Atom& atom = *terms[0].factors[0];
+  std::optional<StridedLength> inner;
+  if (Same(FromAtom(atom), length)) {
+    inner.emplace();
+  } else if (atom.kind == Kind::kMax && (atom.a.Is(0) || atom.b.Is(0))) {
+    inner = AsStridedLength(atom.a.Is(0) ? atom.b : atom.a, length);
+  } else if (atom.kind == Kind::kBroadcast) {
+    inner = AsStridedLength(atom.a, length);
+    if (!inner) inner = AsStridedLength(atom.b, length);
+  } else if (const int64_t stride = atom.b.constant().value_or(0);
+             atom.kind == Kind::kFloorDiv && stride > 0 && stride <= kLargest) {
+    inner = AsStridedLength(atom.a, length);
+    if (inner) inner->divisor *= stride;
+  }
+  if (!inner || (multiple > 1 && inner->divisor > 1) || inner->factor > kLargest ||
+      inner->divisor > kLargest || std::abs(inner->offset) > kLargest * kLargest)
+    return std::nullopt;
+  return StridedLength{inner->factor * multiple,
+                       inner->offset * multiple + constant * inner->divisor, inner->divisor};
+}
+
 std::optional<Ints> StaticDims(const std::optional<Shape>& shape) {
   if (!shape) return std::nullopt;
   Ints dims;

@@ -40,6 +40,19 @@ Dim BroadcastDim(const Dim& a, const Dim& b);
 // False if `operand` cannot be a 1 that was stretched to `result`.
 bool MayBeStretched(const Dim& operand, const Dim& result);
 
+// (factor * n + offset) // divisor: the length that strides and padding make of a length n.
+struct StridedLength {
+  int64_t factor = 1;
+  int64_t offset = 0;
+  int64_t divisor = 1;
+
+  bool keeps_length() const { return factor == 1 && offset == 0 && divisor == 1; }
+};
+
+// How `dim` follows from the symbol `length`, if it has that form. A lower bound of 0 is dropped,
+// and sizes that broadcast against each other are taken to be equal.
+std::optional<StridedLength> AsStridedLength(const Dim& dim, const Dim& length);
+
 // The sizes, if all are constants.
 std::optional<Ints> StaticDims(const std::optional<Shape>& shape);
 

@@ -161,6 +161,10 @@ Value GatherAdjoint(Value like, Value indices, Value updates, int64_t axis) {
   axis = like.axis(axis);
   const Value rows = Reshape(
       updates, {ShapeOf(like, 0, axis), ElementCountOf(indices), ShapeOf(like, axis + 1, rank)});
+  // A token outside its table must reach the loss's check, and not ScatterElements; see guards.h.
+  if (const std::optional<int64_t> size = like.dim(axis).constant();
+      size && like.def()->tensor != nullptr && !indices.constant_ints())
+    indices = Where((indices >= -*size) & (indices < *size), indices, 0);
   const Value targets = Expand(AlongAxis(Flat(indices), axis, rank), {ShapeOf(rows)});
   return ScatterAdd(ShapeOf(like), targets, rows, axis);
 }

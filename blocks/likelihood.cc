@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "blocks/guards.h"
 #include "blocks/indexing.h"
 #include "blocks/normalize.h"
 #include "ir/graph.h"
@@ -18,10 +19,10 @@ LikelihoodTerms NegativeLogLikelihood(Value log_probabilities, Value labels,
   const Value ignored = IsIgnored(labels, options.ignored_labels);
   const auto unless_ignored = [&](Value x) { return ignored ? Where(ignored, 0, x) : x; };
 
-  // A negative index would count from the end, so it is sent out of range. Runtimes that clamp an
-  // index rather than fail get a NaN.
   const Value valid = (labels >= 0) & (labels < classes);
-  const Value index = unless_ignored(Where(valid, labels, classes));
+  const Value index =
+      unless_ignored(Where(valid, labels, 0)) +
+      ZeroIfAll(ignored ? valid | ignored : valid, "loss/each_label_must_be_a_class_or_ignored");
   const Value one_or_nan =
       Where(valid, builder.Scalar(1, dtype), std::numeric_limits<double>::quiet_NaN());
   const Value weights = options.class_weights ? Cast(options.class_weights, dtype) : Value();

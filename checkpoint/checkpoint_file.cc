@@ -4,6 +4,7 @@
 
 #include "base/output_folder.h"
 #include "base/status.h"
+#include "checkpoint/finite.h"
 
 namespace onnxgrad {
 namespace {
@@ -54,6 +55,7 @@ absl::Status Load(const absl::StatusOr<CheckpointFile>& opened, const Checkpoint
 // The main file comes last.
 absl::StatusOr<std::vector<OutputFile>> FilesOf(const CheckpointState& state,
                                                 const std::string& name, uint64_t inline_limit) {
+  RETURN_IF_ERROR(CheckFinite(ViewOf(state), "the checkpoint is not saved"));
   std::vector<OutputFile> files;
   if (state.format == CheckpointFormat::kSafetensors) {
     ASSIGN_OR_RETURN(Pieces content, WriteSafetensors(ViewOf(state)));

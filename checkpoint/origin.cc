@@ -17,7 +17,7 @@ uint64_t Hash(const std::string& bytes, uint64_t hash = 0xcbf29ce484222325) {
   return hash;
 }
 
-absl::StatusOr<uint64_t> HashOf(const StoredTensor& stored) {
+absl::StatusOr<uint64_t> SampledHashOf(const StoredTensor& stored) {
   constexpr uint64_t kSamples = 16;
   constexpr uint64_t kSampleSize = 256;
   const Bytes& data = stored.tensor->data;
@@ -52,12 +52,25 @@ absl::StatusOr<Origin> ReadOrigin(const std::string& text) {
 }  // namespace
 
 absl::StatusOr<std::string> Fingerprint(const std::vector<StoredTensor>& tensors) {
-  uint64_t sum = 0;  // The formats order tensors differently, so the order must not count.
+  // Sums, since the formats order the tensors differently.
+  uint64_t sampled = 0;
+  uint64_t whole = 0;
   for (const StoredTensor& stored : tensors) {
-    ASSIGN_OR_RETURN(const uint64_t hash, HashOf(stored));
-    sum += hash;
+    ASSIGN_OR_RETURN(const uint64_t of_samples, SampledHashOf(stored));
+    ASSIGN_OR_RETURN(const uint64_t of_data, stored.tensor->data.Hash());
+    sampled += of_samples;
+    whole += Hash(absl::StrCat(of_data), of_samples);
   }
-  return absl::StrCat(absl::Hex(sum, absl::kZeroPad16));
+  return absl::StrCat(absl::Hex(sampled, absl::kZeroPad16), absl::Hex(whole, absl::kZeroPad16));
+}
+
+bool SameFingerprint(const std::string& a, const std::string& b) {
+  return !a.empty() && !b.empty() && (a.starts_with(b) || b.starts_with(a));
+}
+
+bool IsMarkedUntrained(const Checkpoint& checkpoint) {
+  return !checkpoint.untrained_mark.empty() &&
+         SameFingerprint(Fingerprint(checkpoint.tensors).value_or(""), checkpoint.untrained_mark);
 }
 
 absl::StatusOr<std::string> FormatOrigin(const std::vector<StoredTensor>& frozen,
@@ -100,7 +113,7 @@ absl::StatusOr<std::vector<std::string>> CheckOrigin(const Checkpoint& checkpoin
     trained.frozen.erase(stored.name);
     ASSIGN_OR_RETURN(const std::string fingerprint, Fingerprint({stored}));
     const auto own = model.frozen.find(stored.name);
-    if (own == model.frozen.end() || own->second != fingerprint)
+    if (own == model.frozen.end() || !SameFingerprint(own->second, fingerprint))
       (own == model.frozen.end() ? ignored : changed).push_back(stored.name);
   }
   if (!changed.empty()) {
@@ -111,7 +124,8 @@ absl::StatusOr<std::vector<std::string>> CheckOrigin(const Checkpoint& checkpoin
   }
   for (const auto& [name, fingerprint] : trained.frozen) {
     const auto own = model.frozen.find(name);
-    if (!used.contains(name) && own != model.frozen.end() && own->second != fingerprint)
+    if (!used.contains(name) && own != model.frozen.end() &&
+        !SameFingerprint(own->second, fingerprint))
       changed.push_back(name);
   }
   if (!changed.empty()) {

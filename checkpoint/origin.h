@@ -16,9 +16,16 @@ namespace onnxgrad {
 
 inline constexpr uint64_t kLargestUnsampled = uint64_t{64} << 10U;
 
-// A hash of each tensor's name, type, shape and elements. Of a tensor above that size it takes
-// evenly spaced samples, so that generation need not read the weights.
+// Two hashes of each tensor's name, type, shape and elements, in 16 hex digits each. The second
+// covers every byte. The first takes only samples of a tensor above that size, and is all that
+// version 0.2 stored.
 absl::StatusOr<std::string> Fingerprint(const std::vector<StoredTensor>& tensors);
+
+// Compares the digits that both have. An empty one matches none.
+bool SameFingerprint(const std::string& a, const std::string& b);
+
+// Whether the tensors still have the values that generation gave them.
+bool IsMarkedUntrained(const Checkpoint& checkpoint);
 
 // The text for kOriginKey; "" if there is nothing to agree on. `lora_scale` is alpha / rank.
 // It also carries the original names of the `stored` tensors, so that a checkpoint knows them.

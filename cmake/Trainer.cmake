@@ -21,12 +21,13 @@ add_executable(train-artifacts cli/train/flags.cc cli/train/main.cc)
 target_link_libraries(train-artifacts PRIVATE train_command)
 set_target_properties(train-artifacts PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/cli")
 
-# The time goes into onnxruntime, and apps care for size. Only buffer.cc loops over elements.
+# The time goes into onnxruntime, and apps care for size. Only these two loop over elements.
 if(NOT ONNXGRAD_SANITIZE)
   foreach(target onnxgrad_checkpoint onnxgrad_train train_command train-artifacts)
     target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-Os>)
   endforeach()
-  set_source_files_properties(train/buffer.cc PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+  set_source_files_properties(train/buffer.cc checkpoint/finite.cc PROPERTIES
+    COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 endif()
 
 # Only the C functions are visible, and what they do not reach is dropped.

@@ -2,6 +2,7 @@
 
 #include "base/dim.h"
 #include "base/dtype.h"
+#include "loss/feature_axis.h"
 
 namespace onnxgrad {
 
@@ -12,18 +13,6 @@ const std::map<std::string, LossType>& LossNames() {
     return all;
   }();
   return names;
-}
-
-int64_t DefaultClassAxis(const Shape& scores) {
-  if (scores.size() != 3) return scores.size() < 2 ? 0 : 1;
-  // [batch, sequence, classes] and [batch, classes, length] are both common.
-  return scores[1].constant() && (!scores[2].constant() || Same(scores[1], scores[2])) ? 1 : 2;
-}
-
-bool IsClassAxisInDoubt(const Shape& declared, const Shape& inferred) {
-  return declared.size() == 3 && inferred.size() == 3 &&
-         ((declared[1].constant() && declared[2].constant()) ||
-          !inferred[DefaultClassAxis(declared)].constant());
 }
 
 Reduction LossContext::ChooseReduction() const {
@@ -63,7 +52,7 @@ absl::StatusOr<int64_t> LossContext::ChooseClassAxis(bool over_sequences) const 
                    " has the scores of one position, so no next label is left to learn. Export the "
                    "model with the scores of all positions; in GenAI, without prune_lm_head.");
   }
-  int64_t axis = over_sequences || rank == 1 ? rank - 1 : 1;
+  int64_t axis = rank - 1;
   const std::optional<Probabilities> found = FindProbabilities(scores);
   if (options.class_axis) {
     axis = *options.class_axis < 0 ? *options.class_axis + rank : *options.class_axis;
@@ -75,24 +64,26 @@ absl::StatusOr<int64_t> LossContext::ChooseClassAxis(bool over_sequences) const 
     }
   } else if (found && found->axis && !over_sequences) {
     axis = *found->axis;
-  } else if (rank == 3 && !over_sequences) {
-    Shape declared = unpinned_shape(given[0].name).value_or(Shape());
-    declared.resize(3);
-    axis = DefaultClassAxis(declared);
-    if (IsClassAxisInDoubt(declared, scores.shape())) {
-      warnings.push_back(Text("the classes of ", Describe(scores), " are taken to lie on axis ",
-                              axis, ". If they do not, give --class-axis ", 3 - axis, "."));
+  } else if (!over_sequences) {
+    const std::optional<int64_t> told =
+        ClassAxis(scores, unpinned_shape(given[0].name).value_or(Shape()));
+    if (!told) {
+      return Refusal("neither the last layer nor the sizes tell which axis of ", Describe(scores),
+                     " holds the classes. Give --class-axis 1 if they come first, or else ",
+                     "--class-axis ", rank - 1, ".");
     }
+    axis = *told;
   }
   if (found && found->axis && found->axis != axis) {
-    warnings.push_back(Text("the loss takes the classes on axis ", axis, ", but the model's ",
-                            found->activation, " runs along axis ", *found->axis,
-                            ". Check the loss and its axis."));
+    return Refusal("the loss takes the classes on axis ", axis, ", but the model's ",
+                   found->activation, " runs along axis ", *found->axis,
+                   ". Choose another --loss or --class-axis, or name the raw scores with ",
+                   "--loss-input.");
   }
   if (scores.dim(axis).Is(1)) {
-    warnings.push_back(Text(
-        Describe(scores), " has one class on axis ", axis,
-        ", so this loss is always zero. For one score of yes or no, use --loss bce-with-logits."));
+    return Refusal(Describe(scores), " has one class on axis ", axis,
+                   ", so this loss would always be zero. For one score of yes or no, use --loss ",
+                   "bce-with-logits. If the classes lie on another axis, give --class-axis.");
   }
   settings["class_axis"] = axis;
   return axis;
@@ -102,11 +93,16 @@ Value LossContext::RawScores(Activation own) const {
   const std::optional<Probabilities> found = FindProbabilities(prediction());
   if (!found) {
     if (const Value scores = ActivatedBefore(prediction())) {
-      warnings.push_back(
+      const std::string cause =
           Text(Quote(given[0].name),
                " is made from the result of a Softmax or Sigmoid, and the loss applies its own on "
                "top. To read the raw scores instead, give --loss-input ",
-               AsArgument(scores.def()->name), "."));
+               AsArgument(scores.def()->name), ".");
+      if (options.loss_inputs.empty()) {
+        return scores.builder().Fail(
+            Text(cause, " If that is meant, give --loss-input ", AsArgument(given[0].name), "."));
+      }
+      warnings.push_back(cause);
     }
     return prediction();
   }

@@ -10,12 +10,13 @@
 
 #include "ir/model.h"
 #include "loss/probabilities.h"
+#include "onnx_io/import.h"
 #include "onnxgrad/blocks.h"
 #include "onnxgrad/manifest.h"
 
 namespace onnxgrad {
 
-// Gives the shape that the file declares for a tensor, or else implies, before dims are pinned.
+// Gives the shape of a tensor before dims are pinned.
 using UnpinnedShape = std::function<std::optional<Shape>(const std::string& name)>;
 
 // What a built-in loss reads, and where it leaves what it decides.
@@ -23,6 +24,7 @@ struct LossContext {
   const Options& options;
   const Ports& given;  // The prediction, and perhaps a tensor of the model as the target.
   const UnpinnedShape& unpinned_shape;
+  const ImportedModel& model;
   Ports& inputs;       // Of the artifacts.
   Settings& settings;  // For the manifest.
   std::vector<std::string>& warnings;

@@ -241,7 +241,7 @@ absl::StatusOr<Objective> AttachLoss(Arena& arena, ImportedModel& model,
                    : options.custom_loss ? CustomLoss(arena, given, model, options, result)
                    : loss_model.file != nullptr
                        ? LossFromFile(arena, given, loss_model, model, result)
-                       : BuiltInLoss(arena, {options, given, unpinned_shape, result.inputs,
+                       : BuiltInLoss(arena, {options, given, unpinned_shape, model, result.inputs,
                                              objective.settings, warnings}));
   loss.role = Role::kLoss;
   if (options.loss == LossType::kNone) WarnOfDoubleActivation(loss.value, warnings);

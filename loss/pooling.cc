@@ -7,34 +7,10 @@
 #include "base/dim.h"
 #include "blocks/indexing.h"
 #include "blocks/normalize.h"
+#include "loss/feature_axis.h"
 
 namespace onnxgrad {
 namespace {
-
-// As the layer that made `x` tells.
-std::optional<int64_t> FeatureAxis(Value x) {
-  const int64_t last = x.rank() - 1;
-  for (const Node* node = Producer(x); node != nullptr;) {
-    const std::string& op = node->op_type;
-    if (absl::StrContains(op, "Conv") || op.ends_with("Pool") || op == "BatchNormalization")
-      return 1;
-    if (absl::StrContains(op, "MatMul") || op == "LayerNormalization") return last;
-    const bool moves_axes = node->Is("Transpose");
-    const auto source = std::ranges::find_if(node->inputs, [&](Value input) {
-      return Producer(input) != nullptr &&
-             (moves_axes || SameShape(input.type().shape, x.type().shape));
-    });
-    if (source == node->inputs.end()) break;
-    if (moves_axes) {
-      const Ints order = View(*node).IntList("perm");
-      const int64_t axis = std::ranges::find(order, FeatureAxis(*source)) - order.begin();
-      if (axis > 0 && axis < std::ssize(order)) return axis;
-      break;
-    }
-    node = Producer(*source);
-  }
-  return std::nullopt;
-}
 
 // The one axis beside the first that has several elements.
 std::optional<int64_t> OnlyLongAxis(Value x) {
@@ -43,6 +19,23 @@ std::optional<int64_t> OnlyLongAxis(Value x) {
     if (size > 1 && Product(std::span(x.shape()).subspan(1)).Is(size)) return axis;
   }
   return std::nullopt;
+}
+
+Ints PooledAxes(Value x, const Pooling& pooling) {
+  Ints axes = AxisRange(1, x.rank());
+  std::erase(axes, pooling.feature_axis);
+  return axes;
+}
+
+Value MeanOfRealPositions(Value x, const Pooling& pooling) {
+  const int64_t padded_axis = pooling.padding->axis;
+  const Value is_real = RealPositions(x, *pooling.padding);
+  Ints other_axes = AxisRange(1, x.rank());
+  std::erase(other_axes, padded_axis);
+  // Selected away, not multiplied away: the features of padding may be NaN.
+  Value sum = ReduceSum(Where(Unsqueeze(is_real, other_axes), x, 0), {padded_axis});
+  sum = ReduceMean(sum, PooledAxes(x, pooling), /*keep_dims=*/false);
+  return sum / Max(ReduceSum(Cast(is_real, x.dtype()), {1}), 1);
 }
 
 }  // namespace
@@ -64,49 +57,29 @@ Value ExamplesFirst(Value x, int64_t example_axis) {
   return example_axis == 0 ? x : MoveAxis(x, example_axis, 0);
 }
 
-Pooling ChoosePooling(Value features, std::optional<Pool> pool, const Ports& inputs,
-                      std::vector<std::string>& warnings) {
-  if (const std::optional<int64_t> axis = OnlyLongAxis(features); axis && features.rank() > 3)
-    return {*axis, Pool::kMean};
+absl::StatusOr<Pooling> ChoosePooling(Value features, const ImportedModel& model,
+                                      const Options& options, std::optional<int64_t> feature_axis) {
+  const int64_t rank = features.rank();
+  const std::optional<int64_t> only_long = OnlyLongAxis(features);
+  if (only_long && rank > 3) return Pooling{*only_long, Pool::kMean};
+  if (!feature_axis) feature_axis = FeatureAxis(features);
   // Where no layer tells, ONNX has tokens first and pixels last.
-  const int64_t usual = OnlyLongAxis(features).value_or(features.rank() == 3 ? 2 : 1);
-  Pooling pooling{FeatureAxis(features).value_or(usual), features.rank() > 2 ? pool : std::nullopt};
-  if (features.rank() != 3 || pool != Pool::kMean) return pooling;
-  const Dim tokens = features.dim(3 - pooling.feature_axis);
-  for (const Port& input : inputs) {
-    const std::string name = absl::AsciiStrToLower(input.name);
-    if (!absl::StrContains(name, "mask") || !input.value.has_rank() || input.value.rank() != 2 ||
-        (pooling.mask && name != "attention_mask"))
-      continue;
-    // A speech encoder's mask covers samples, and its frames are a function of their number.
-    const Dim length = input.value.dim(1);
-    const bool is_derived = !Same(length, tokens) && absl::StrContains(tokens.ToString(), "//");
-    if (Differ(length, tokens) || is_derived || absl::StrContains(name, "padding")) {
-      warnings.push_back(Text("the mean over ", Describe(features), " includes padding, since ",
-                              Describe(input.value), " is not known to mark its real positions. ",
-                              "Give batches of one length, or pool in a custom loss."));
-      continue;
-    }
-    pooling.mask_name = input.name;
-    pooling.mask = input.value;
-  }
+  if (feature_axis.value_or(0) == 0) feature_axis = only_long.value_or(rank == 3 ? 2 : 1);
+  Pooling pooling{*feature_axis, rank > 2 ? options.pool : std::nullopt};
+  if (pooling.pool != Pool::kMean) return pooling;
+  ASSIGN_OR_RETURN(pooling.padding, FindPadding(features, PooledAxes(features, pooling), model,
+                                                options.padding_mask));
   return pooling;
 }
 
 Value Pooled(Value features, const Pooling& pooling) {
   const int64_t last = features.rank() - 1;
   Value x = Widen(features);
-  if (pooling.pool == Pool::kMean && !pooling.mask) {
-    Ints axes = AxisRange(1, last + 1);
-    std::erase(axes, pooling.feature_axis);
-    return ReduceMean(x, axes, /*keep_dims=*/false);
+  if (pooling.pool == Pool::kMean) {
+    if (pooling.padding) return MeanOfRealPositions(x, pooling);
+    return ReduceMean(x, PooledAxes(x, pooling), /*keep_dims=*/false);
   }
   if (pooling.feature_axis != last) x = MoveAxis(x, pooling.feature_axis, last);
-  if (pooling.pool == Pool::kMean) {
-    const Value weights = Unsqueeze(Cast(pooling.mask, x.dtype()), {2});
-    return ReduceSum(x * weights, {1}, /*keep_dims=*/false) /
-           Max(ReduceSum(weights, {1}, /*keep_dims=*/false), 1e-9);
-  }
   while (pooling.pool == Pool::kFirst && x.has_rank() && x.rank() > 2)
     x = Gather(x, x.builder().Index(0), 1);
   return x;

@@ -4,19 +4,16 @@
 #define ONNXGRAD_LOSS_POOLING_H_
 
 #include <optional>
-#include <string>
-#include <vector>
 
-#include "ir/model.h"
+#include "loss/padding.h"
 #include "onnxgrad/options.h"
 
 namespace onnxgrad {
 
 struct Pooling {
   int64_t feature_axis = 1;
-  std::optional<Pool> pool;  // Without one, each token or pixel keeps its own vector.
-  std::string mask_name;     // Of the input that tells tokens from padding, for a mean.
-  Value mask;
+  std::optional<Pool> pool;        // Without one, each token or pixel keeps its own vector.
+  std::optional<Padding> padding;  // For a mean.
 };
 
 // 1 for a tensor [time, batch, ...], as recurrent layers give it, and else 0. `inputs` are the
@@ -24,9 +21,11 @@ struct Pooling {
 int64_t ExampleAxis(Value x, const Ports& inputs);
 Value ExamplesFirst(Value x, int64_t example_axis);
 
-// `features` has at least two axes, and the examples on the first.
-Pooling ChoosePooling(Value features, std::optional<Pool> pool, const Ports& inputs,
-                      std::vector<std::string>& warnings);
+// `features` has at least two axes, and the examples on the first. `feature_axis` is given where
+// the caller knows it.
+absl::StatusOr<Pooling> ChoosePooling(Value features, const ImportedModel& model,
+                                      const Options& options,
+                                      std::optional<int64_t> feature_axis = std::nullopt);
 
 // Widened, and with the features on the last axis.
 Value Pooled(Value features, const Pooling& pooling);

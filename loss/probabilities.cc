@@ -8,6 +8,7 @@
 #include "blocks/indexing.h"
 #include "blocks/nodes.h"
 #include "blocks/normalize.h"
+#include "loss/feature_axis.h"
 
 namespace onnxgrad {
 namespace {
@@ -81,22 +82,6 @@ Value HandedOn(const Node& node) {
                        (node.Is("Dropout") && !IsRandom(node)) ||
                        (node.Is("Div") && NumberIn(n.x(1)) == 1);
   return only_guards || is_copy ? n.x() : Value();
-}
-
-// Where an axis of the node's input lies in its output, if it stays whole.
-std::optional<int64_t> AxisAfter(const NodeView& n, int64_t axis) {
-  if (!n.x().has_rank() || !n.y().has_rank()) return std::nullopt;
-  if (n.op_type() == "Transpose") {
-    const Ints order = n.IntList("perm");
-    return order.empty() ? n.x().rank() - 1 - axis : std::ranges::find(order, axis) - order.begin();
-  }
-  const Dim stride = Product(std::span(n.x().shape()).subspan(axis + 1));
-  for (int64_t i = n.y().rank() - 1; i >= 0; --i) {
-    if (Same(n.y().dim(i), n.x().dim(axis)) &&
-        Same(Product(std::span(n.y().shape()).subspan(i + 1)), stride))
-      return i;
-  }
-  return std::nullopt;
 }
 
 // The axis along which the node divides `part` by its sum, if it does.

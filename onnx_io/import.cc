@@ -187,7 +187,6 @@ absl::StatusOr<ImportedModel> ImportModel(Arena& arena, const ModelFile::Ptr& fi
     const onnx::ValueInfoProto& info = graph.output(i);
     model.outputs.push_back(
         {info.name(), outputs[i], Labelled(outputs[i].type(), info, dims), Role::kOutput});
-    model.declared_outputs.push_back(TypeFromProto(info.type()));
   }
   model.initializers = source->initializers;
   model.constants = source->constants;

@@ -48,7 +48,6 @@ struct Initializer {
 struct ImportedModel {
   Ports inputs;  // Without the bound ones.
   Ports outputs;
-  std::vector<Type> declared_outputs;  // As in the file: not pinned, and not inferred.
   std::vector<Initializer> initializers;
   Values constants;                                // The outputs of Constant nodes.
   absl::flat_hash_map<std::string, Value> values;  // Everything named in the main graph.

@@ -57,7 +57,9 @@ absl::StatusOr<Options> OptionsFor(const Settings& settings) {
                   .momentum = get("momentum", 0.0),
                   .clip_grad_norm = get("clip_grad_norm", 0.0),
                   .bias_correction = get("bias_correction", true),
-                  .skip_nonfinite = get("skip_nonfinite", true).value_or(false)};
+                  .skip_nonfinite = get("skip_nonfinite", true).value_or(false),
+                  // SGD's decay was coupled in every set that does not tell.
+                  .coupled_decay = get("coupled_decay", true).value_or(true)};
   if (get("mode", std::string()) == "torch") options.adamw_mode = AdamWMode::kTorch;
   if (const auto betas = get("betas", std::vector<double>()); betas && betas->size() == 2)
     options.betas = {betas->front(), betas->back()};

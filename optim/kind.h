@@ -30,6 +30,7 @@ struct Optimizer {
   size_t ort_moments = 0;
 
   bool skips_nonfinite = false;
+  bool adapts_loss_scale = false;  // Only if it skips too.
   // Parameter groups, by the parameters' names.
   std::set<std::string> undecayed;
   UpdateRule undecayed_rule;

@@ -6,6 +6,7 @@
 #include "base/dtype.h"
 #include "blocks/indexing.h"
 #include "blocks/normalize.h"
+#include "onnxgrad/runtime.h"
 #include "optim/in_place.h"
 
 namespace onnxgrad {
@@ -13,7 +14,7 @@ namespace {
 
 // The state that a 16-bit parameter has besides the rule's: what rounding took off its last value.
 // With it, steps that are too small for 16 bits add up.
-constexpr char kRemainder[] = "remainder";
+constexpr const char* kRemainder = kRemainderState;
 
 // With a last axis of 1, as a pointwise convolution's weight has, onnxruntime would broadcast a
 // scalar one element at a time. So an elementwise rule gets such tensors flat.
@@ -100,9 +101,11 @@ OptimizerState InitialState(const Optimizer& optimizer, Value parameter) {
   const Value wide = Widen(parameter);
   OptimizerState state =
       optimizer.rule.initial_state ? optimizer.rule.initial_state(wide) : OptimizerState();
-  if (state.contains(kRemainder))
-    return {{kRemainder, wide.builder().Fail(Text("the name '", kRemainder,
-                                                  "' is reserved. Give that state another."))}};
+  for (const char* reserved : {kRemainder, +kLossScaleState}) {
+    if (!state.contains(reserved)) continue;
+    return {{reserved, wide.builder().Fail(Text("the name '", reserved,
+                                                "' is reserved. Give that state another."))}};
+  }
   if (wide.dtype() != parameter.dtype()) state[kRemainder] = ZerosLike(wide);
   return state;
 }

@@ -66,8 +66,13 @@ std::optional<WeightProduct> PackedProduct(const NodeView& n) {
   return Quantized(product);
 }
 
-std::optional<WeightProduct> Convolution(const NodeView& n) {
-  const WeightView view = TraceWeight(n.x(1));
+// On one pixel, a convolution is a linear layer.
+bool HasOnePixel(Value x) {
+  return x.has_rank() && x.rank() > 2 && Product(std::span(x.shape()).subspan(2)).Is(1);
+}
+
+std::optional<WeightProduct> Convolution(const NodeView& n, Value kernel) {
+  const WeightView view = TraceWeight(kernel);
   if (!view.weight || view.weight.rank() < 3 || n.Int("group", 1) != 1) return std::nullopt;
   const Ints& dims = view.weight.def()->tensor->dims;
   return WeightProduct{.operand = view,
@@ -98,16 +103,34 @@ std::optional<WeightProduct> PackedLookup(const NodeView& n) {
                        .kind = LayerKind::kEmbedding};
 }
 
+// The operators of onnxruntime's format QOperator, whose `x` holds integers.
+std::optional<WeightProduct> StaticallyQuantizedLayer(const Node& node) {
+  const NodeView n = View(node);
+  std::optional<WeightProduct> layer;
+  if (node.Is("QLinearMatMul") || node.IsMicrosoft("QGemm"))
+    layer = ProductWith(n.x(0), n.x(3), n.Int("transB") != 0);
+  if (node.op_type == "QLinearConv" && HasOnePixel(n.x())) layer = Convolution(n, n.x(3));
+  if (!layer) return std::nullopt;
+  layer->x_is_transposed = n.Int("transA") != 0;
+  layer->x_scale = n.x(1);
+  layer->x_zero_point = n.x(2);
+  return layer;
+}
+
 // What the node passes on from a head to the model's output; empty if it does more than that.
 Value PassedOn(const Node& node) {
   const NodeView n = View(node);
+  const auto is_fixed = [](Value x) { return TraceWeight(x).weight || x.def()->contents; };
   if (IsOneOf(node.op_type, {"Add", "Mul", "Div"})) {
-    const auto is_fixed = [](Value x) { return TraceWeight(x).weight || x.def()->contents; };
     if (is_fixed(n.x(0)) == is_fixed(n.x(1))) return {};
     const Value operand = n.x(is_fixed(n.x(0)) ? 1 : 0);
     // Some language models cap their scores as `cap * tanh(scores / cap)`.
     const Node* cap = node.Is("Mul") ? ProducerIf(operand, "Tanh") : nullptr;
     return cap == nullptr ? operand : cap->inputs[0];
+  }
+  if (node.IsMicrosoft("QLinearAdd") || node.IsMicrosoft("QLinearMul")) {
+    if (is_fixed(n.x(0)) == is_fixed(n.x(3))) return {};
+    return n.x(is_fixed(n.x(0)) ? 3 : 0);
   }
   if (node.Is("Sub")) {  // A softmax that is spelled out takes the largest score off first.
     const Node* largest = Producer(n.x(1));
@@ -122,8 +145,10 @@ Value PassedOn(const Node& node) {
   // Heads of attention, on their way to a cache, have four axes.
   const bool passes =
       (node.Is("Transpose") && n.y().has_rank() && n.y().rank() < 4) ||
-      IsOneOf(node.op_type, {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze",
-                             "Slice", "Split", "Gather", "Softmax", "LogSoftmax", "Sigmoid"});
+      IsOneOf(node.op_type,
+              {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split",
+               "Gather", "Softmax", "LogSoftmax", "Sigmoid", "QuantizeLinear", "DequantizeLinear",
+               "QLinearSoftmax", "QLinearSigmoid"});
   return passes ? n.x() : Value();
 }
 
@@ -172,7 +197,7 @@ std::optional<WeightProduct> AsWeightProduct(const Node& node) {
 
 std::optional<WeightProduct> AsWeightLayer(const Node& node) {
   const NodeView n = View(node);
-  if (node.Is("Conv")) return Convolution(n);
+  if (node.Is("Conv")) return Convolution(n, n.x(1));
   if (node.Is("Gather") && IsFloat(n.y().dtype())) return Lookup(n);
   if (node.IsMicrosoft("GatherBlockQuantized")) return PackedLookup(n);
   // onnxruntime's quantizers dequantize a table after the lookup.
@@ -183,10 +208,9 @@ std::optional<WeightProduct> AsWeightLayer(const Node& node) {
 std::optional<WeightProduct> HeadOf(Value output) {
   while (const Node* node = Producer(output)) {
     if (std::optional<WeightProduct> product = AsWeightProduct(*node)) return product;
-    // On one pixel, a convolution is a linear layer.
-    if (node->Is("Conv") && node->inputs[0].has_rank() &&
-        Product(std::span(node->inputs[0].shape()).subspan(2)).Is(1))
-      return Convolution(View(*node));
+    if (std::optional<WeightProduct> layer = StaticallyQuantizedLayer(*node)) return layer;
+    if (node->Is("Conv") && HasOnePixel(node->inputs[0]))
+      return Convolution(View(*node), node->inputs[1]);
     output = node->Is("If") ? Subgraph(*node, "else_branch").outputs[OutputIndex(output)]
                             : PassedOn(*node);
   }

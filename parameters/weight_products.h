@@ -34,6 +34,8 @@ struct WeightProduct {
   bool is_fused = false;
   double alpha = 1;
   LayerKind kind = LayerKind::kLinear;
+  Value x_scale;  // Only HeadOf gives a layer whose `x` holds integers, with these two.
+  Value x_zero_point;
 };
 std::optional<WeightProduct> AsWeightProduct(const Node& node);
 

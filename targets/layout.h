@@ -34,6 +34,7 @@ struct TrainingGraphs {
   Parameters parameters;
   Values gradients;           // Of parameters.differentiated().
   Values updated_statistics;  // Of parameters.statistics; only for target `standard`.
+  Value loss_scale_state;  // An input of the backward pass, if the optimizer adapts the loss scale.
 };
 
 struct ArtifactModels {

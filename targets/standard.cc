@@ -4,6 +4,8 @@
 
 #include "base/dtype.h"
 #include "blocks/normalize.h"
+#include "onnxgrad/runtime.h"
+#include "optim/loss_scale.h"
 #include "optim/update.h"
 #include "targets/layout.h"
 
@@ -14,6 +16,30 @@ namespace {
 Port PortLike(Value like, const std::string& suffix, Value value, Role role) {
   return {like.def()->name + suffix, value, TensorType(value.dtype(), like.type().shape), role,
           like.def()->name};
+}
+
+// A checkpoint keeps each state with a parameter, so the one loss scale goes with the first.
+Port LossScalePort(const Values& trainable, Value state) {
+  const std::string& owner = trainable[0].def()->name;
+  return {Text(owner, "_", kLossScaleState),
+          state,
+          state.type(),
+          Role::kOptimizerState,
+          owner,
+          kLossScaleState};
+}
+
+void AddLossScaleUpdate(Arena& arena, const Values& trainable, Value norm, Model& model) {
+  // A step model has the input already.
+  if (std::ranges::count(model.inputs, kLossScaleState, &Port::state) == 0) {
+    const Value state = arena.NewInput(TensorType(DType::kFloat32, Shape()));
+    model.inputs.push_back(LossScalePort(trainable, state));
+  }
+  Port next = *std::ranges::find(model.inputs, kLossScaleState, &Port::state);
+  next.name += "_next";
+  next.role = Role::kNextOptimizerState;
+  next.value = NextLossScaleState(next.value, Cast(norm, DType::kFloat32));
+  model.outputs.push_back(next);
 }
 
 // If the model `stands_alone`, it gets inputs for the parameters and gradients.
@@ -46,6 +72,7 @@ void AddUpdate(Arena& arena, const Values& trainable, Values gradients, const Op
           {port + "_next", next, input.type(), Role::kNextOptimizerState, name, state});
     }
   }
+  if (optimizer.adapts_loss_scale) AddLossScaleUpdate(arena, trainable, norm, model);
   if (optimizer.skips_nonfinite)
     model.outputs.push_back(
         MakePort(kGradientNorm, Cast(norm, DType::kFloat32), Role::kGradientNorm));
@@ -126,6 +153,8 @@ ArtifactModels LayOutForStandard(Arena& arena, const TrainingGraphs& graphs,
     for (const Value statistic : parameters.statistics)
       model->inputs.push_back(PortLike(statistic, "", statistic, Role::kStatistic));
   }
+  if (graphs.loss_scale_state)
+    models.training.inputs.push_back(LossScalePort(parameters.trainable, graphs.loss_scale_state));
   Ports& outputs = models.training.outputs;
   const Values differentiated = parameters.differentiated();
   for (size_t i = 0; i < differentiated.size(); ++i) {

@@ -2,6 +2,7 @@
 
 #include <Eigen/Core>
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <cstring>
 #include <type_traits>
@@ -91,6 +92,17 @@ void Scale(double factor, const Buffer& total, Remainders& remainders) {
     ChangeAll<T>(total, remainders,
                  [factor]<typename Wide>(Wide x, size_t) { return x * Wide(factor); });
   });
+}
+
+bool HasFiniteNorm(const Buffer& buffer) {
+  bool is_finite = true;
+  VisitFloatType(buffer.dtype, [&]<typename T>(T) {
+    using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
+    const Eigen::Map<const Eigen::VectorX<T>> elements(reinterpret_cast<const T*>(buffer.data),
+                                                       buffer.count());
+    is_finite = std::isfinite(elements.template cast<Wide>().squaredNorm());
+  });
+  return is_finite;
 }
 
 bool Fits(const Type& given, const Type& declared) {

@@ -49,6 +49,9 @@ using Remainders = std::vector<float>;
 void Add(const Buffer& addend, const Buffer& total, Remainders& remainders);
 void Scale(double factor, const Buffer& total, Remainders& remainders);
 
+// False if an element is NaN or infinite, or so large that an optimizer's square of it would be.
+bool HasFiniteNorm(const Buffer& buffer);
+
 // Whether a tensor of the type `given`, whose dims are numbers, is one of the type `declared`.
 bool Fits(const Type& given, const Type& declared);
 

@@ -6,14 +6,17 @@
 #include <numbers>
 
 #include "base/dim.h"
+#include "onnxgrad/runtime.h"
 
 namespace onnxgrad::train {
 namespace {
 
 constexpr float kDefaultLearningRate = 0.001F;
 
-// A 16-bit weight's remainder may start at zero at any step, and version 0.1 saved none.
-constexpr char kRemainder[] = "remainder";
+// Not every checkpoint has these, and each may start at zero at any step.
+bool IsOptionalState(const std::string& name) {
+  return name == kRemainderState || name == kLossScaleState;
+}
 
 // onnxruntime-training saves these for its SGD, which has no state.
 bool IsZeroMomentum(const Buffers& held) {
@@ -33,11 +36,11 @@ absl::StatusOr<Buffers> StateFor(const std::string& parameter, Buffers held,
       fits &= Fits(found.mapped().type(), port->type);
       state[port->state] = found.mapped();
     } else {
-      fits &= is_fresh || port->state == kRemainder;
+      fits &= is_fresh || IsOptionalState(port->state);
       ASSIGN_OR_RETURN(state[port->state], Zeros(port->type.dtype, *StaticDims(port->type.shape)));
     }
   }
-  held.erase(kRemainder);
+  std::erase_if(held, [](const auto& entry) { return IsOptionalState(entry.first); });
   if (fits && held.empty()) return state;
   return Refusal(
       "the checkpoint's state for ", Quote(parameter), " is that of another optimizer. ",
@@ -51,6 +54,11 @@ absl::Status Stray(const std::string& name) {
 
 }  // namespace
 
+bool AllFinite(const Buffers& buffers) {
+  return std::ranges::all_of(buffers,
+                             [](const auto& entry) { return HasFiniteNorm(entry.second); });
+}
+
 double Schedule::RateAfter(int64_t steps) const {
   const auto ratio = [](int64_t a, int64_t b) { return static_cast<double>(a) / b; };
   if (steps < warmup_steps) return peak * ratio(steps, warmup_steps);
@@ -59,7 +67,8 @@ double Schedule::RateAfter(int64_t steps) const {
   return peak * (decay == Decay::kLinear ? left : (1 - std::cos(std::numbers::pi * left)) / 2);
 }
 
-absl::StatusOr<Optimizer> Optimizer::Create(Model model, State& state, const Buffers& gradients) {
+absl::StatusOr<Optimizer> Optimizer::Create(Model model, State& state, const Buffers& gradients,
+                                            const std::optional<LossScale>& loss_scale) {
   const OptimizerProgress progress =
       state.progress.value_or(OptimizerProgress{0, kDefaultLearningRate});
   const Manifest::ModelInfo& info = model.info();
@@ -78,7 +87,17 @@ absl::StatusOr<Optimizer> Optimizer::Create(Model model, State& state, const Buf
                                             wanted[name], progress.step));
   }
 
+  if (loss_scale) {
+    Buffer& held = states[loss_scale->first][kLossScaleState];
+    if (held.size != loss_scale->second.size) return Stray(kLossScaleState);
+    Copy(held, loss_scale->second);
+    held = loss_scale->second;
+  }
+  const bool skips_by_itself =
+      std::ranges::count(info.outputs, Role::kGradientNorm, &PortInfo::role) > 0;
+
   Optimizer optimizer(std::move(model), state);
+  if (!skips_by_itself) optimizer.unguarded_gradients_ = gradients;
   ASSIGN_OR_RETURN(optimizer.rate_, Zeros(DType::kFloat32, {}));
   ASSIGN_OR_RETURN(optimizer.step_, Zeros(DType::kInt64, {}));
   ASSIGN_OR_RETURN(optimizer.norm_, Zeros(DType::kFloat32, {}));
@@ -104,11 +123,20 @@ absl::Status Optimizer::Step() {
   OptimizerProgress& progress = *state_->progress;
   rate_.As<float>() = progress.learning_rate;
   step_.As<int64_t>() = progress.step + 1;
-  state_->is_torn = true;
-  RETURN_IF_ERROR(model_.Run(nullptr, {}).status());
-  state_->is_torn = false;
-  if (std::isfinite(norm_.As<float>())) ++progress.step;
-  return absl::OkStatus();
+  bool is_taken = AllFinite(unguarded_gradients_);
+  if (is_taken) {
+    state_->is_torn = true;
+    RETURN_IF_ERROR(model_.Run(nullptr, {}).status());
+    state_->is_torn = false;
+    is_taken = std::isfinite(norm_.As<float>());
+  }
+  if (is_taken) ++progress.step;
+  skipped_in_a_row_ = is_taken ? 0 : skipped_in_a_row_ + 1;
+  if (skipped_in_a_row_ < kMostSkippedSteps) return absl::OkStatus();
+  return Refusal("the gradients of the last ", skipped_in_a_row_,
+                 " steps were not finite, so those ",
+                 "changed nothing. Check the data for NaN, and for labels or tokens out of range; ",
+                 "or go on from an earlier checkpoint with a lower learning rate or --loss-scale.");
 }
 
 absl::Status Optimizer::SetLearningRate(double rate) {

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -15,6 +16,11 @@ namespace onnxgrad::train {
 
 // By the names of the parameters that they belong to.
 using Buffers = std::map<std::string, Buffer>;
+bool AllFinite(const Buffers& buffers);
+
+// The state of a dynamic loss scale, which the training model reads, and the parameter that it is
+// saved with.
+using LossScale = std::pair<std::string, Buffer>;
 
 struct Schedule {
   enum class Decay : uint8_t { kLinear, kCosine };
@@ -31,8 +37,10 @@ class Optimizer {
  public:
   // Goes on from the state's own optimizer state, and adds what that lacks. If it fails, the state
   // is as it was. The state must have a parameter for each gradient, and outlive the result.
-  static absl::StatusOr<Optimizer> Create(Model model, State& state, const Buffers& gradients);
+  static absl::StatusOr<Optimizer> Create(Model model, State& state, const Buffers& gradients,
+                                          const std::optional<LossScale>& loss_scale);
 
+  // Skips gradients that are not finite, and fails after a run of such steps.
   absl::Status Step();
   absl::Status SetLearningRate(double rate);
   float learning_rate() const { return state_->progress->learning_rate; }
@@ -45,6 +53,8 @@ class Optimizer {
   Buffer rate_;
   Buffer step_;
   Buffer norm_;  // Stays 0 unless the model skips steps whose gradients are not finite.
+  Buffers unguarded_gradients_;  // Empty if it does.
+  int skipped_in_a_row_ = 0;
 };
 
 }  // namespace onnxgrad::train

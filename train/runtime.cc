@@ -58,6 +58,7 @@ absl::StatusOr<Runtime> Runtime::Load(const std::string& library, int threads) {
   runtime.threads_ = threads;
   ASSIGN_OR_RETURN(runtime.env_, runtime.Make(api.ReleaseEnv, api.CreateEnv,
                                               ORT_LOGGING_LEVEL_ERROR, "onnxgrad"));
+  RETURN_IF_ERROR(runtime.Check(api.DisableTelemetryEvents(runtime.env())));
   // The sessions take turns, so one arena serves all. If the environment has one, this may fail.
   ASSIGN_OR_RETURN(const auto memory, runtime.Make(api.ReleaseMemoryInfo, api.CreateCpuMemoryInfo,
                                                    OrtArenaAllocator, OrtMemTypeDefault));

@@ -37,6 +37,9 @@ absl::Status Session::Open(const OrtSessionOptions* options) {
   std::set<std::string> used;
   for (const PortInfo& port : training_->info().inputs) {
     if (IsStored(port.role)) used.insert(port.name);
+    if (port.role != Role::kOptimizerState) continue;
+    ASSIGN_OR_RETURN(const Buffer state, Zeros(DType::kFloat32, {}));
+    loss_scale_ = {port.of, state};
   }
   ASSIGN_OR_RETURN(gradients_, ZerosFor(*training_, Role::kGradient));
   ASSIGN_OR_RETURN(next_statistics_, ZerosFor(*training_, Role::kNextStatistic));
@@ -44,7 +47,8 @@ absl::Status Session::Open(const OrtSessionOptions* options) {
   RETURN_IF_ERROR(CheckFit(used));
   if (files_.Has("optimizer")) {
     ASSIGN_OR_RETURN(Model model, OpenModel("optimizer"));
-    ASSIGN_OR_RETURN(optimizer_, Optimizer::Create(std::move(model), *state_, gradients_));
+    ASSIGN_OR_RETURN(optimizer_,
+                     Optimizer::Create(std::move(model), *state_, gradients_, loss_scale_));
   }
 
   if (!training_->origin().empty()) state_->origin = training_->origin();
@@ -82,6 +86,7 @@ absl::Status Session::CheckFit(const std::set<std::string>& used) {
 absl::Status Session::BindTraining(const Buffers& gradients) {
   if (bound_gradients_ == &gradients) return absl::OkStatus();
   RETURN_IF_ERROR(training_->Bind([&](const PortInfo& port) -> absl::StatusOr<Buffer> {
+    if (port.role == Role::kOptimizerState && loss_scale_) return loss_scale_->second;
     ASSIGN_OR_RETURN(const Buffer stored, Stored(port));
     if (port.role == Role::kGradient) return gradients.at(port.of);
     return port.role == Role::kNextStatistic ? next_statistics_.at(port.of) : stored;
@@ -102,7 +107,9 @@ absl::StatusOr<Outputs> Session::TrainStep(Inputs inputs) {
   } else {
     for (const auto& [name, addend] : addends_) Add(addend, gradients_.at(name), remainders_[name]);
   }
-  for (const auto& [name, next] : next_statistics_) Copy(next, state_->parameters.at(name).data);
+  if (AllFinite(next_statistics_)) {
+    for (const auto& [name, next] : next_statistics_) Copy(next, state_->parameters.at(name).data);
+  }
   overwrites_gradients_ = false;
   has_new_gradients_ = true;
   return outputs;

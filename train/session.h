@@ -66,6 +66,7 @@ class Session {
   std::map<std::string, Model> inference_;  // Only those who use one pay for its session.
   std::optional<Optimizer> optimizer_;
   std::optional<Schedule> schedule_;
+  std::optional<LossScale> loss_scale_;
 
   Buffers gradients_;
   Buffers addends_;          // A second set, for the steps that add to the first.

@@ -183,38 +183,50 @@ void Editor::ForgetDroppedNames() {
   std::erase_if(replaced_, [&alive](const auto& entry) { return !alive.contains(entry.first); });
 }
 
-absl::StatusOr<Type> Editor::AppendBlock(const std::vector<std::pair<std::string, Type>>& inputs,
-                                         const std::function<Value(const Values&)>& body,
-                                         const std::string& prefix, const std::string& output) {
+absl::StatusOr<std::pair<std::string, Type>> Editor::AddBlock(
+    const BlockInputs& inputs, const BlockBody& body, const std::string& prefix,
+    const std::function<onnx::NodeProto&()>& new_node) {
   std::map<std::string, std::string> names;  // From the block's to the model's.
-  std::vector<std::pair<std::string, Type>> numbered;
+  BlockInputs numbered;
   for (const auto& [name, type] : inputs)
     names[numbered.emplace_back(Text("input", numbered.size()), type).first] = name;
   const absl::StatusOr<std::string> built = BuildModel(numbered, body, imported_.opset);
   if (!built.ok()) return Obstacle(built.status().message());
   ASSIGN_OR_RETURN(const ModelFile::Ptr block, ModelFile::FromBytes(*built));
 
-  onnx::GraphProto& main = *file_->mutable_proto().mutable_graph();
-  if (!taken_names_.insert(output).second) {
-    const std::string renamed = UnusedName(output);
-    RenameValue(main, output, renamed);
-    for (auto& [inner, outer] : names) outer = outer == output ? renamed : outer;
-  }
   const onnx::GraphProto& graph = block->proto().graph();
-  names[graph.output(0).name()] = output;
   for (const onnx::TensorProto& proto : graph.initializer()) {
     ASSIGN_OR_RETURN(const TensorPtr tensor, block->Locate(proto, proto.name()));
     names[proto.name()] = AddWeight(prefix + proto.name(), tensor);
   }
   for (const onnx::NodeProto& original : graph.node()) {
-    onnx::NodeProto& node = *main.add_node() = original;
+    onnx::NodeProto& node = new_node() = original;
     node.clear_doc_string();
     node.set_name(UnusedName(prefix + node.op_type()));
     for (std::string& name : *node.mutable_input()) name = names[name];
     for (std::string& name : *node.mutable_output())
       name = names.emplace(name, node.name()).first->second;
   }
-  return TypeFromProto(graph.output(0).type());
+  return std::pair(names[graph.output(0).name()], TypeFromProto(graph.output(0).type()));
+}
+
+absl::StatusOr<std::string> Editor::InsertBlock(const Site& next, const BlockInputs& inputs,
+                                                const BlockBody& body, const std::string& prefix) {
+  const auto before_site = [&next]() -> onnx::NodeProto& {
+    return InsertNode(*next.graph->mutable_node(), *next.node);
+  };
+  ASSIGN_OR_RETURN(const auto result, AddBlock(inputs, body, prefix, before_site));
+  return result.first;
+}
+
+absl::StatusOr<Type> Editor::AppendBlock(const BlockInputs& inputs, const BlockBody& body,
+                                         const std::string& prefix, const std::string& output) {
+  onnx::GraphProto& main = *file_->mutable_proto().mutable_graph();
+  const auto at_end = [&main]() -> onnx::NodeProto& { return *main.add_node(); };
+  ASSIGN_OR_RETURN(const auto result, AddBlock(inputs, body, prefix, at_end));
+  if (!taken_names_.insert(output).second) RenameValue(main, output, UnusedName(output));
+  RenameValue(main, result.first, output);
+  return result.second;
 }
 
 }  // namespace onnxgrad

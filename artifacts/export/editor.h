@@ -53,10 +53,17 @@ class Editor {
   // Frees the names of what has been deleted from the main graph. No site may be used afterwards.
   void ForgetDroppedNames();
 
-  // Adds what `body` computes from these tensors to the end of the main graph, in the model's
-  // opset. A tensor that has the name `output` is renamed. Returns the result's type.
-  absl::StatusOr<Type> AppendBlock(const std::vector<std::pair<std::string, Type>>& inputs,
-                                   const std::function<Value(const Values&)>& body,
+  // Both add what `body` computes from the tensors of these names, in the model's opset.
+  using BlockInputs = std::vector<std::pair<std::string, Type>>;
+  using BlockBody = std::function<Value(const Values&)>;
+
+  // Before the site's node. Returns the result's name.
+  absl::StatusOr<std::string> InsertBlock(const Site& next, const BlockInputs& inputs,
+                                          const BlockBody& body, const std::string& prefix);
+
+  // At the end of the main graph. A tensor that has the name `output` is renamed. Returns the
+  // result's type.
+  absl::StatusOr<Type> AppendBlock(const BlockInputs& inputs, const BlockBody& body,
                                    const std::string& prefix, const std::string& output);
 
  private:
@@ -72,6 +79,9 @@ class Editor {
     onnx::AttributeProto* list = nullptr;
   };
 
+  absl::StatusOr<std::pair<std::string, Type>> AddBlock(
+      const BlockInputs& inputs, const BlockBody& body, const std::string& prefix,
+      const std::function<onnx::NodeProto&()>& new_node);
   void IndexGraph(onnx::GraphProto& graph, const onnx::GraphProto* outer);
   void IndexValue(const GraphIndex& graph, const std::string& name, Value value);
   std::string UnusedName(const std::string& wanted);

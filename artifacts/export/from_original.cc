@@ -6,6 +6,7 @@
 #include "artifacts/export/graft.h"
 #include "artifacts/export/inference_mode.h"
 #include "artifacts/export/new_head.h"
+#include "artifacts/export/same_padding.h"
 #include "artifacts/free_batch/free_batch.h"
 #include "artifacts/new_head.h"
 #include "checkpoint/onnx_adapter.h"
@@ -69,6 +70,7 @@ class OriginalExport {
     if (!outputs) return std::nullopt;
     const Values roots = ValuesOf(*outputs);
     RETURN_IF_ERROR(CheckAllHasAPlace());
+    RETURN_IF_ERROR(SettleSamePadding(editor_, roots));
     RETURN_IF_ERROR(is_switchable() ? OverrideWeights() : ReplaceWeights());
     ASSIGN_OR_RETURN(const std::vector<TrainedAdapter> adapters, TrainedAdapters(job_));
     const AdapterForm form = is_switchable()              ? AdapterForm::kSwitchable

@@ -105,7 +105,7 @@ class Graft {
     dtype_ = layer.kind == LayerKind::kEmbedding ? node.outputs[0].dtype() : layer.x.dtype();
     if (layer.is_fused) return AddToWeight(layer);
     std::string term =
-        layer.kind == LayerKind::kConvolution ? Convolved(layer, x) : Multiplied(layer, x);
+        layer.kind == LayerKind::kConvolution ? Convolved(layer) : Multiplied(layer, x);
     if (dtype_ != node.outputs[0].dtype())
       term = Add("Cast", {term}, {{"to", node.outputs[0].dtype()}});
     // The sum takes over the layer's output, so its readers stay as they are.
@@ -134,7 +134,8 @@ class Graft {
     return Add("MatMul", {narrow, Factor("B", factors.up, 0)});
   }
 
-  std::string Convolved(const WeightProduct& layer, const std::string& x) {
+  std::string Convolved(const WeightProduct& layer) {
+    const std::string x = site_.node->input(0);  // Perhaps padded by now.
     Ints window = layer.operand.weight.def()->tensor->dims;
     Ints point(window.size(), 1);
     point[0] = window[0];

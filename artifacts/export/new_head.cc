@@ -39,9 +39,17 @@ absl::StatusOr<Port> AppendHead(const ExportJob& job, const Ports& inputs, Edito
     const TensorPtr& tensor = job.weights.at(name);
     operands.emplace_back(editor.AddWeight(name, tensor), TypeOf(*tensor));
   }
+  const Settings& settings = job.set.manifest.value().head;
+  if (inputs.size() > 1) pooling.padding = PaddingFrom(settings, 3 - pooling.feature_axis);
+  std::optional<Quantization> quantization;
+  if (settings.contains("input_scale")) {
+    quantization = {HeadSetting<double>(job, "input_scale"),
+                    static_cast<double>(HeadSetting<int64_t>(job, "input_zero_point"))};
+  }
   const auto head = [&](const Values& values) {
-    if (inputs.size() > 1) pooling.mask = values[1];
-    const Value features = ExamplesFirst(values[0], HeadSetting<int64_t>(job, "example_axis"));
+    if (pooling.padding) pooling.padding->value = values[1];
+    const Value features = ExamplesFirst(RealFeatures(values[0], quantization),
+                                         HeadSetting<int64_t>(job, "example_axis"));
     return ApplyHead(features, pooling, values.end()[-2], values.back());
   };
   ASSIGN_OR_RETURN(Type type, editor.AppendBlock(operands, head, "new_head/", kHeadOutput));

@@ -10,9 +10,10 @@ namespace onnxgrad {
 namespace {
 
 namespace fs = std::filesystem;
+using OnProgress = std::function<bool(const Progress&)>;
 
 // Of the graph, the functions, the opsets and the tensors, in whichever way those are stored.
-absl::StatusOr<std::string> ModelFingerprint(ModelFile& file) {
+absl::StatusOr<std::string> ModelFingerprint(ModelFile& file, const OnProgress& on_progress) {
   onnx::ModelProto skeleton;
   *skeleton.mutable_graph() = file.proto().graph();
   *skeleton.mutable_functions() = file.proto().functions();
@@ -20,6 +21,10 @@ absl::StatusOr<std::string> ModelFingerprint(ModelFile& file) {
   std::vector<StoredTensor> parts;
   for (onnx::TensorProto* proto : AllTensors(skeleton)) {
     ASSIGN_OR_RETURN(const TensorPtr tensor, file.Locate(*proto, proto->name()));
+    // Hashing takes most of the time. Done here, it can be interrupted; Bytes keeps the result.
+    if (on_progress && !on_progress({.stage = "reading the model"}))
+      return absl::CancelledError("interrupted; nothing was written");
+    RETURN_IF_ERROR(tensor->data.Hash().status());
     parts.push_back({Text(parts.size(), " ", proto->name()), tensor});
     proto->Clear();
     if (tensor->serialized_elements) proto->set_raw_data(*tensor->serialized_elements);
@@ -35,9 +40,9 @@ absl::StatusOr<std::string> ModelFingerprint(ModelFile& file) {
 absl::StatusOr<ModelFile::Ptr> OpenAndCheck(const fs::path& path, ExportJob& job) {
   job.set.files.push_back(path);
   ASSIGN_OR_RETURN(ModelFile::Ptr file, ModelFile::Open(path));
-  ASSIGN_OR_RETURN(const std::string fingerprint, ModelFingerprint(*file));
+  ASSIGN_OR_RETURN(const std::string fingerprint, ModelFingerprint(*file, job.options.on_progress));
   std::ranges::copy(file->data_paths(), std::back_inserter(job.set.files));
-  if (fingerprint == job.set.manifest->original->fingerprint) return file;
+  if (SameFingerprint(fingerprint, job.set.manifest->original->fingerprint)) return file;
   return Refusal(Quote(path), " is not the model that the artifacts were made from: its graph or ",
                  "its weights differ. Name that model with --model.");
 }
@@ -55,9 +60,10 @@ std::string PathFrom(const fs::path& folder, const fs::path& model) {
 }
 
 absl::StatusOr<Manifest::Original> DescribeOriginal(ModelFile& model, const fs::path& path,
-                                                    const fs::path& folder) {
-  ASSIGN_OR_RETURN(std::string fingerprint, ModelFingerprint(model));
-  return Manifest::Original{path.empty() ? "" : PathFrom(folder, path), std::move(fingerprint)};
+                                                    const Options& options) {
+  ASSIGN_OR_RETURN(std::string fingerprint, ModelFingerprint(model, options.on_progress));
+  return Manifest::Original{path.empty() ? "" : PathFrom(options.output_directory, path),
+                            std::move(fingerprint)};
 }
 
 absl::StatusOr<fs::path> KeepOriginalIfReplaced(ExportJob& job, const fs::path& output) {

@@ -15,7 +15,7 @@ std::string PathFrom(const std::filesystem::path& folder, const std::filesystem:
 // For the manifest in `folder`. `path` is empty if the model came as bytes.
 absl::StatusOr<Manifest::Original> DescribeOriginal(ModelFile& model,
                                                     const std::filesystem::path& path,
-                                                    const std::filesystem::path& folder);
+                                                    const Options& options);
 
 // The model that --model or the manifest names. An Obstacle if only the manifest's word fails.
 absl::StatusOr<ModelFile::Ptr> OpenOriginal(ExportJob& job);

@@ -4,6 +4,7 @@
 
 #include "base/dim.h"
 #include "checkpoint/checkpoint_file.h"
+#include "checkpoint/finite.h"
 #include "checkpoint/origin.h"
 #include "checkpoint/roles.h"
 #include "ir/proto.h"
@@ -19,8 +20,7 @@ absl::StatusOr<Checkpoint> OpenWeights(ExportJob& job) {
   path = job.options.checkpoint.empty() ? job.set.checkpoint : job.options.checkpoint;
   if (path.empty()) return BadOption("name the weights with --checkpoint.");
   ASSIGN_OR_RETURN(CheckpointFile file, OpenCheckpoint(path));
-  if (job.options.checkpoint.empty() &&
-      Fingerprint(file.content.tensors) == absl::StatusOr<std::string>(file.content.untrained_mark))
+  if (job.options.checkpoint.empty() && IsMarkedUntrained(file.content))
     job.report.warnings.push_back(
         Text(Quote(path), " is untrained. Name yours with --checkpoint."));
   job.set.files.push_back(path);
@@ -63,6 +63,7 @@ absl::Status LoadWeights(ExportJob& job) {
                    ". Give one that was trained with these artifacts.");
   };
   if (const auto fault = CheckTensors(checkpoint, IsNumeric)) return misfit(*fault);
+  RETURN_IF_ERROR(CheckFinite(checkpoint, "nothing is exported"));
   std::set<std::string> used;
   for (const StoredTensor& stored : checkpoint.tensors) {
     const auto input = unfilled.extract(stored.name);
@@ -150,7 +151,7 @@ absl::StatusOr<std::vector<std::string>> ChangedWeights(const ExportJob& job) {
         job.set.manifest &&
         std::ranges::count(job.set.manifest->statistics, name, &Report::Entry::name) > 0;
     if (job.trained.contains(name) || is_statistic ||
-        (frozen.contains(name) && frozen.at(name) != fingerprint))
+        (frozen.contains(name) && !SameFingerprint(frozen.at(name), fingerprint)))
       changed.push_back(name);
   }
   return changed;

@@ -22,7 +22,8 @@ usage: train-artifacts FOLDER --data FILE --batch-size N --steps N -o FILE [OPTI
                        first axis. Batches follow in order, and wrap around
   --batch-size N
   --steps N            how many steps this run takes
-  -o, --output FILE    the checkpoint to write. It holds the optimizer's state
+  -o, --output FILE    the checkpoint to write. It holds the optimizer's state. An earlier
+                       one that this run did not start from is kept under another name
   --learning-rate X    default: the checkpoint's, or else 0.001
   --checkpoint FILE    goes on from it, with the next batch. Default: the set's own
   --load-from FILE     a warm start: takes the tensors of that checkpoint that fit this set
@@ -33,7 +34,7 @@ usage: train-artifacts FOLDER --data FILE --batch-size N --steps N -o FILE [OPTI
   --runtime FILE       the libonnxruntime to use. Default: the installed one
   --help, --version
 
-Ctrl-C finishes the step and writes the checkpoint.
+Ctrl-C, or a terminal that closes, finishes the step and writes the checkpoint.
 Exit status: 0 done, 1 input refused or training failed, 2 bad usage, 130 interrupted.
 )";
 

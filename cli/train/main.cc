@@ -5,6 +5,7 @@
 #include <chrono>
 #include <cmath>
 #include <csignal>
+#include <cstdlib>
 #include <iostream>
 
 #include "absl/cleanup/cleanup.h"
@@ -32,11 +33,27 @@ constexpr char kStepProperty[] = "train-artifacts.step";
 
 volatile std::sig_atomic_t interrupted = 0;
 
-// The first signal lets the run save; a second one kills.
+// The first signal lets the run save; a second one kills, unless it is the terminal's hangup, which
+// comes from both the kernel and the shell.
 void Interrupt(int /*signal*/) {
   interrupted = 1;
   std::signal(SIGINT, SIG_DFL);
   std::signal(SIGTERM, SIG_DFL);
+}
+
+void CatchSignals() {
+  std::signal(SIGINT, Interrupt);
+  std::signal(SIGTERM, Interrupt);
+  if (std::signal(SIGHUP, Interrupt) == SIG_IGN) std::signal(SIGHUP, SIG_IGN);  // As under nohup.
+}
+
+// "trained.safetensors" gives "trained.kept-1.safetensors", or the next number that is free.
+fs::path FreeNameBeside(const fs::path& file, const char* word) {
+  fs::path name;
+  std::error_code absent;
+  for (int count = 1; name.empty() || fs::exists(name, absent); ++count)
+    name = fs::path(file).replace_extension(Text(word, "-", count, file.extension().string()));
+  return name;
 }
 
 absl::Status Check(OnnxgradStatus* returned) {
@@ -161,9 +178,9 @@ class Run {
                                                     ? FindRuntime()
                                                     : fs::absolute(request_.runtime).string());
     RETURN_IF_ERROR(Check(OnnxgradLoadRuntime(library.c_str(), request_.threads, &runtime_)));
-    const fs::path checkpoint =
+    checkpoint_ =
         request_.checkpoint.empty() ? folder / manifest_.checkpoint : fs::path(request_.checkpoint);
-    RETURN_IF_ERROR(Check(OnnxgradLoadCheckpoint(checkpoint.c_str(), &state_)));
+    RETURN_IF_ERROR(Check(OnnxgradLoadCheckpoint(checkpoint_.c_str(), &state_)));
     if (!request_.load_from.empty()) RETURN_IF_ERROR(LoadFrom(request_.load_from, state_));
     RETURN_IF_ERROR(
         Check(OnnxgradCreateSession(runtime_, nullptr, state_, manifest_path.c_str(), &session_)));
@@ -180,20 +197,11 @@ class Run {
   }
 
   absl::Status Train() {
-    std::signal(SIGINT, Interrupt);
-    std::signal(SIGTERM, Interrupt);
-    int64_t done = 0;
-    for (ProgressLine line(request_.steps); done < request_.steps && interrupted == 0;) {
-      const absl::StatusOr<double> loss = Step();
-      if (!loss.ok()) return Refusal("step ", done + 1, ": ", loss.status().message());
-      line.Show(++done, *loss);
-      if (request_.save_every > 0 && done % request_.save_every == 0 && done < request_.steps)
-        RETURN_IF_ERROR(Save());
-    }
-    if (done > 0 && skipped_ == done)
-      return Refusal("no step had finite gradients. Check the data, or lower --loss-scale.");
-    RETURN_IF_ERROR(Save());
-    std::cout << "Wrote " << Quote(request_.output) << " after " << Count(done, "step") << ".\n";
+    CatchSignals();
+    const absl::Status trained = TakeSteps();
+    if (!trained.ok()) return Rescue(trained);
+    RETURN_IF_ERROR(SaveOutput());
+    std::cout << "Wrote " << Quote(request_.output) << " after " << Count(done_, "step") << ".\n";
     if (skipped_ == 0) return absl::OkStatus();
     std::cerr << "warning: " << skipped_ << " of them changed nothing, as their gradients were not "
               << "finite.\n";
@@ -201,6 +209,56 @@ class Run {
   }
 
  private:
+  absl::Status TakeSteps() {
+    // One bad batch is no reason to doubt the weights. Several at the end may mean they diverged.
+    constexpr int64_t kMostSkippedAtEnd = 3;
+    for (ProgressLine line(request_.steps); done_ < request_.steps && interrupted == 0;) {
+      const absl::StatusOr<double> loss = Step();
+      if (!loss.ok()) return Refusal("step ", done_ + 1, ": ", loss.status().message());
+      line.Show(++done_, *loss);
+      const bool is_due = request_.save_every > 0 && done_ % request_.save_every == 0;
+      // Weights that have just given no finite gradient must not replace the last ones that did.
+      if (is_due && done_ < request_.steps && skipped_in_a_row_ == 0) RETURN_IF_ERROR(SaveOutput());
+    }
+    if (done_ == 0 || skipped_in_a_row_ < std::min(done_, kMostSkippedAtEnd))
+      return absl::OkStatus();
+    return Refusal("the last ", Count(skipped_in_a_row_, "step"),
+                   " had no finite gradients. Check ",
+                   "the data, or lower --learning-rate or --loss-scale.");
+  }
+
+  // The updates before a failure may be good or may be its cause, so they get a file of their own.
+  absl::Status Rescue(const absl::Status& failure) {
+    const fs::path path = FreeNameBeside(request_.output, "stopped");
+    if (updates_ == saved_updates_ || !Save(path).ok()) return failure;
+    return Refusal(failure.message(), "\nThe state at that point is in ", Quote(path),
+                   ". To go on from there, give it as --checkpoint.");
+  }
+
+  // An output that this run did not start from holds the result of another run, and is kept.
+  absl::Status SaveOutput() {
+    const fs::path output = FollowLinks(request_.output);
+    std::error_code error;
+    if (owns_output_ || !fs::exists(output, error) || fs::equivalent(output, checkpoint_, error)) {
+      RETURN_IF_ERROR(Save(output));
+    } else {
+      const fs::path kept = FreeNameBeside(output, "kept");
+      fs::copy_file(output, kept, error);
+      absl::Status saved = error ? IoError("cannot keep ", Quote(output), " as ", Quote(kept), ": ",
+                                           error.message(), ". Give another -o.")
+                                 : Save(output);
+      if (!saved.ok()) {
+        fs::remove(kept, error);
+        return saved;
+      }
+      std::cerr << "\nwarning: the earlier " << Quote(output) << " is kept as " << Quote(kept)
+                << ". To go on from an earlier run, give its file as --checkpoint.\n";
+    }
+    owns_output_ = true;
+    saved_updates_ = updates_;
+    return absl::OkStatus();
+  }
+
   absl::Status ReadExamples() {
     ASSIGN_OR_RETURN(const auto names,
                      List(OnnxgradGetInputName, session_, kOnnxgradTrainingModel));
@@ -218,6 +276,7 @@ class Run {
   absl::Status FindPlaceInData() {
     constexpr int64_t kMostExamples = int64_t{1} << 61U;
     RETURN_IF_ERROR(Check(OnnxgradGetStepCount(state_, &updates_)));
+    saved_updates_ = updates_;
     OnnxgradProperty seen = {};
     OnnxgradProperty step = {};
     Check(OnnxgradGetProperty(state_, kSeenProperty, &seen)).IgnoreError();
@@ -254,26 +313,23 @@ class Run {
     RETURN_IF_ERROR(Check(OnnxgradViewValue(runtime_, *next, dims.data(), dims.size(), &view)));
     ASSIGN_OR_RETURN(const double loss, MeanOf(view));
     ReleaseValues();
-    if (!std::isfinite(loss) && !manifest_.optimizer.contains("skip_nonfinite")) {
-      return Refusal("the loss is ", loss, ", so nothing more is written. Check the data, lower ",
-                     "--learning-rate, or generate the artifacts with --skip-nonfinite.");
-    }
     RETURN_IF_ERROR(Check(OnnxgradOptimizerStep(session_, 1)));
     RETURN_IF_ERROR(Check(OnnxgradLazyResetGrad(session_)));
     seen_ += request_.batch_size;
     const int64_t before = updates_;
     RETURN_IF_ERROR(Check(OnnxgradGetStepCount(state_, &updates_)));
     if (updates_ == before) ++skipped_;
+    skipped_in_a_row_ = updates_ == before ? skipped_in_a_row_ + 1 : 0;
     return loss;
   }
 
-  absl::Status Save() {
+  absl::Status Save(const fs::path& path) {
     for (const auto& [name, number] :
          {std::pair(+kSeenProperty, seen_), {kStepProperty, updates_}}) {
       const OnnxgradProperty property = {.type = kOnnxgradIntProperty, .integer = number};
       RETURN_IF_ERROR(Check(OnnxgradAddProperty(state_, name, &property)));
     }
-    return Check(OnnxgradSaveCheckpoint(state_, request_.output.c_str(), 1));
+    return Check(OnnxgradSaveCheckpoint(state_, path.c_str(), 1));
   }
 
   void ReleaseValues() {
@@ -283,6 +339,7 @@ class Run {
 
   const TrainRequest& request_;
   Manifest manifest_;
+  fs::path checkpoint_;  // The one that the run starts from.
   Examples examples_;
   OnnxgradRuntime* runtime_ = nullptr;
   OnnxgradState* state_ = nullptr;
@@ -291,7 +348,11 @@ class Run {
   std::vector<OrtValue*> values_;  // The step's inputs, then its outputs.
   int64_t seen_ = 0;               // Examples, over all runs.
   int64_t updates_ = 0;            // The optimizer's count of steps.
+  int64_t saved_updates_ = 0;      // That count in the last file that was read or written.
+  int64_t done_ = 0;               // This run's steps, the skipped ones too.
   int64_t skipped_ = 0;
+  int64_t skipped_in_a_row_ = 0;
+  bool owns_output_ = false;
 };
 
 ExitCode Main(int argc, char** argv) {
@@ -302,6 +363,9 @@ ExitCode Main(int argc, char** argv) {
   }
   if (!*request) return ExitCode::kDone;
   std::signal(SIGXFSZ, SIG_IGN);  // A file size limit then fails the write, as a full disk does.
+  std::signal(SIGPIPE, SIG_IGN);  // Training goes on when nobody reads its log any more.
+  // onnxruntime reports its use to Microsoft, from the moment that it is loaded.
+  setenv("ORT_DISABLE_TELEMETRY", "1", /*overwrite=*/0);
   const absl::Status status = Guarded([&] {
     Run run(**request);
     RETURN_IF_ERROR(run.Open());

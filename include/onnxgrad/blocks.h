@@ -12,7 +12,9 @@
 #define ONNXGRAD_BLOCKS_H_
 
 #include <cstdint>
+#include <filesystem>
 #include <functional>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -70,11 +72,10 @@ Value CrossEntropyLoss(Value scores, Value labels, const CrossEntropyOptions& op
 // The scores at each position predict the label at the next. Some label must be an ignored one.
 Value CausalLmLoss(Value scores, Value labels, const CrossEntropyOptions& options = {});
 
-// The class axis that Options::loss takes for scores of this declared shape, unless it is told.
-int64_t DefaultClassAxis(const Shape& scores);
-
-// Whether that choice deserves a warning. `inferred` is the shape that the scores turn out to have.
-bool IsClassAxisInDoubt(const Shape& declared, const Shape& inferred);
+// The class axis that Options::loss takes for this tensor of a serialized model, if the model
+// tells.
+absl::StatusOr<std::optional<int64_t>> FindClassAxis(std::string model, const std::string& scores,
+                                                     const std::filesystem::path& data_directory);
 
 // The target has the shape of the prediction.
 Value MseLoss(Value prediction, Value target, Reduction reduction = Reduction::kMean);

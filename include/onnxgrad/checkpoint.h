@@ -88,6 +88,7 @@ absl::StatusOr<std::vector<std::string>> CheckOrigin(const CheckpointState& stat
                                                      const std::string& model_origin,
                                                      const std::set<std::string>& used);
 
+// Refuses parameters that train and hold NaN or infinity, as SerializeCheckpoint does.
 // Keeps the file's permissions, and follows a symbolic link.
 // Atomic: whatever stops it, LoadCheckpoint finds the earlier checkpoint or the new one, whole.
 absl::Status SaveCheckpoint(const CheckpointState& state, const std::filesystem::path& path,

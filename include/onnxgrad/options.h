@@ -161,6 +161,12 @@ struct Options {
   // In place of a model, whose path is then empty: a folder of artifacts to rewrite for `target`.
   std::filesystem::path adopt;
   std::filesystem::path checkpoint;  // One of that set's, if not the one among its files.
+
+  // For Pool::kMean and LossType::kCtc: the tensor that tells real positions from padding, or
+  // "none". Empty lets the model's inputs tell.
+  std::string padding_mask;
+
+  bool coupled_decay = false;  // SGD adds the weight decay to the gradient, as PyTorch's does.
 };
 
 // The numbers that an option takes, with both ends included.
@@ -197,6 +203,8 @@ void ForEachOption(const auto& visit) {
       "", {"from 1 to 16777216", 1, 0x1p24});
   add(&O::head_input, "head_input", "--head-input", "The tensor that it reads", "NAME");
   add(&O::pool, "pool", "--pool", "How tokens or pixels become one vector");
+  add(&O::padding_mask, "padding_mask", "--padding-mask",
+      "Marks the real positions for --pool mean and --loss ctc, or none", "NAME");
   add(&O::free_batch, "free_batch", "--free-batch", "Makes a fixed batch size symbolic");
   add(&O::adopt, "adopt", "--adopt", "In place of MODEL: artifacts to rewrite for --target", "DIR");
   add(&O::checkpoint, "checkpoint", "--checkpoint", "Their checkpoint, if it has another name",
@@ -242,7 +250,7 @@ void ForEachOption(const auto& visit) {
   add(&O::temperature, "temperature", "--temperature", "Of the contrastive loss (default 0.05)", "",
       kPositive);
   add(&O::loss_scale, "loss_scale", "--loss-scale",
-      "For float16: scales the loss for the backward pass", "", kPositive);
+      "For float16: a fixed factor on the loss, in place of the dynamic one", "", kPositive);
   add(&O::reduction, "reduction", "--reduction", "Default: mean");
 
   group = "Optimizer";
@@ -256,13 +264,15 @@ void ForEachOption(const auto& visit) {
       kNotNegative);
   add(&O::momentum, "momentum", "--momentum", "SGD's momentum, on target standard", "",
       kNotNegative);
+  add(&O::coupled_decay, "coupled_decay", "--coupled-decay",
+      "SGD adds the weight decay to the gradient, as PyTorch's does");
   add(&O::clip_grad_norm, "clip_grad_norm", "--clip-grad-norm", "The most that the L2 norm may be",
       "", kPositive);
   add(&O::no_decay, "no_decay", "--no-decay", "Parameters without weight decay", "PATTERN");
   add(&O::lr_scale, "lr_scale", "--lr-scale", "Factors on the learning rate", "PATTERN=X",
       kNotNegative);
   add(&O::skip_nonfinite, "skip_nonfinite", "--skip-nonfinite",
-      "A step with a NaN or infinite gradient changes nothing");
+      "For a loop of your own: the models skip a step that is not finite");
   add(&O::bias_correction, "bias_correction", nullptr, "");
 
   group = "Parameters and gradients";

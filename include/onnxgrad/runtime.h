@@ -21,6 +21,15 @@ inline constexpr std::array kSessionSwitches = {
 // frozen weight, which is a little faster than reading the mapped file.
 inline constexpr const char* kRecomputeSwitch = "session.disable_prepacking";
 
+// A driver skips an update whose gradients are not finite, and fails at this many in a row. A
+// dynamic loss scale has fallen by a factor of a million by then.
+inline constexpr int kMostSkippedSteps = 10;
+
+// The optimizer's state that sets a dynamic loss scale. The training model reads it too. Like a
+// 16-bit weight's remainder, it may start at zero at any step.
+inline constexpr char kLossScaleState[] = "loss_scale";
+inline constexpr char kRemainderState[] = "remainder";
+
 }  // namespace onnxgrad
 
 #endif  // ONNXGRAD_RUNTIME_H_

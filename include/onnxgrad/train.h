@@ -172,7 +172,8 @@ OnnxgradStatus* OnnxgradPredict(OnnxgradSession* session, size_t input_count,
 OnnxgradStatus* OnnxgradCancel(OnnxgradSession* session);
 
 // Multiplies the gradients by `grad_scale`, and updates the parameters. It needs a train step since
-// the last update or reset.
+// the last update or reset. Gradients that are not finite change nothing, not even the count of
+// steps, and the tenth such step in a row fails.
 OnnxgradStatus* OnnxgradOptimizerStep(OnnxgradSession* session, double grad_scale);
 OnnxgradStatus* OnnxgradLazyResetGrad(OnnxgradSession* session);
 OnnxgradStatus* OnnxgradGetGradient(const OnnxgradSession* session, const char* name,

@@ -17,8 +17,9 @@ absl::StatusOr<Value> Contrastive(const LossContext& context) {
         "--loss contrastive needs a vector for each of an even number of rows, but gets ",
         Describe(given), ". If the batch is fixed, give --free-batch.");
   }
-  const Value x =
-      Pooled(given, ChoosePooling(given, context.options.pool, context.inputs, context.warnings));
+  ASSIGN_OR_RETURN(const Pooling pooling, ChoosePooling(given, context.model, context.options));
+  if (pooling.padding) context.settings.merge(SettingsOf(*pooling.padding));
+  const Value x = Pooled(given, pooling);
   if (x.rank() != 2) {
     return Refusal("--loss contrastive needs one vector for each row, but gets ", Describe(given),
                    ". Give --pool mean.");

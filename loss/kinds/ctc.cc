@@ -5,6 +5,7 @@
 
 #include "base/dim.h"
 #include "base/dtype.h"
+#include "blocks/guards.h"
 #include "blocks/indexing.h"
 #include "blocks/likelihood.h"
 #include "blocks/nodes.h"
@@ -33,8 +34,10 @@ Value LogSumOf(const Values& terms) {
 
 // The class of each state. The last column of `labels` is padding, and any other may be.
 Value StatesOf(Value labels, Value is_label, int64_t blank, Value classes) {
-  // A blank among the labels is sent out of range, as a negative label is, so the run fails.
-  const Value checked = Where(Equal(labels, blank) | (labels < 0), classes, labels);
+  const Value is_class = (labels >= 0) & (labels < classes) & Not(Equal(labels, blank));
+  const Value checked =
+      Where(is_class, labels, blank) +
+      ZeroIfAll(is_class | Not(is_label), "loss/each_label_must_be_a_class_but_the_blank");
   const Value count = Op("CumSum", {Cast(is_label, DType::kInt64), labels.builder().Index(1)});
   const Value blanks = FullLike(labels, static_cast<double>(blank));
   const Value text =
@@ -45,15 +48,13 @@ Value StatesOf(Value labels, Value is_label, int64_t blank, Value classes) {
                  {SizeOf(labels, 0), SizeOf(labels, 1) * 2});
 }
 
-// [batch, states]: the logarithm of the probability of ending in each.
-Value Aligned(Value log_probabilities, Value states) {
-  const Value emitted = [&] {
-    const Arena::Origin origin(*states.arena(), "each_label_must_be_a_class_but_the_blank",
-                               [] { return std::string("the loss"); });
-    const Value chosen =
-        Expand(Unsqueeze(states, {1}), {ShapeOf(log_probabilities, 0, 2), SizeOf(states, 1)});
-    return Max(Op("GatherElements", {log_probabilities, chosen}, {{"axis", 2}}), kImpossible);
-  }();
+// [batch, states]: the logarithm of the probability of ending in each. A path skips the frames
+// where `is_real` is given and false.
+Value Aligned(Value log_probabilities, Value states, Value is_real) {
+  const Value chosen =
+      Expand(Unsqueeze(states, {1}), {ShapeOf(log_probabilities, 0, 2), SizeOf(states, 1)});
+  const Value emitted =
+      Max(Op("GatherElements", {log_probabilities, chosen}, {{"axis", 2}}), kImpossible);
   const Value impossible = states.builder().Scalar(kImpossible, emitted.dtype());
   // A path may leap over a blank, except between equal labels.
   const Value barred = Where(Equal(states, Shifted(states, 2, -1)), impossible, 0);
@@ -62,7 +63,9 @@ Value Aligned(Value log_probabilities, Value states) {
   const auto advance = [&](Value frame, const Values& before) {
     const Value reached = LogSumOf(
         {before[0], Shifted(before[0], 1, impossible), Shifted(before[0], 2, impossible) + barred});
-    return Values{WithShape(reached + Gather(emitted, frame, 1), states.type().shape)};
+    Value after = reached + Gather(emitted, frame, 1);
+    if (is_real) after = Where(Unsqueeze(Gather(is_real, frame, 1), {1}), after, before[0]);
+    return Values{WithShape(after, states.type().shape)};
   };
   return Repeat(SizeOf(emitted, 1), {WithShape(start, states.type().shape)}, advance)[0];
 }
@@ -88,13 +91,23 @@ absl::StatusOr<Value> Ctc(const LossContext& context) {
   context.settings["example_axis"] = example_axis;
   context.settings["ignored_labels"] = ignored;
 
-  const Value scores = Widen(ExamplesFirst(context.RawScores(Activation::kSoftmax), example_axis));
+  Value scores = Widen(ExamplesFirst(context.RawScores(Activation::kSoftmax), example_axis));
+  if (AnyPoisoned({scores})) return scores;
+  ASSIGN_OR_RETURN(const std::optional<Padding> padding,
+                   FindPadding(scores, {1}, context.model, options.padding_mask));
+  Value is_real;
+  if (padding) {
+    context.settings.merge(SettingsOf(*padding));
+    // The Reshape makes a mask of another length a run-time error.
+    is_real = Reshape(RealPositions(scores, *padding), {ShapeOf(scores, 0, 2)});
+    scores = Where(Unsqueeze(is_real, {2}), scores, 0);
+  }
   // The Reshape makes another number of rows a run-time error.
   labels = Op("Pad", {Cast(labels, DType::kInt64), Ints{0, 0, 0, 1}, ignored.front()});
   labels = Op("Reshape", {labels, Concat({SizeOf(scores, 0), SizeOf(labels, 1)}, 0)});
   const Value is_label = Not(IsIgnored(labels, ignored));
   const Value ends = Aligned(Op("LogSoftmax", {scores}, {{"axis", 2}}),
-                             StatesOf(labels, is_label, blank, SizeOf(scores, 2)));
+                             StatesOf(labels, is_label, blank, SizeOf(scores, 2)), is_real);
 
   // A path ends in the last label, or in the blank after it.
   const Value lengths = ReduceSum(Cast(is_label, DType::kInt64), {1});

@@ -1,4 +1,4 @@
-// As torch.optim.SGD, whose weight decay is a term of the gradient.
+// SGD with momentum. With Options::coupled_decay, or without weight decay, it is torch.optim.SGD.
 
 #include "base/dtype.h"
 #include "ir/graph.h"
@@ -25,19 +25,23 @@ absl::StatusOr<Optimizer> MakeSgd(const Options& options) {
   const auto initial_state = [momentum](Value p) {
     return momentum == 0 ? OptimizerState() : OptimizerState{{"momentum", ZerosLike(p)}};
   };
-  const auto update = [momentum, decay](TensorUpdate& t) {
-    Value direction = decay == 0 ? t.gradient : t.gradient + t.parameter * decay;
+  const bool is_coupled = options.coupled_decay;
+  const auto update = [=](TensorUpdate& t) {
+    Value direction = t.gradient;
+    if (decay != 0 && is_coupled) direction = direction + t.parameter * decay;
     if (momentum != 0) direction = t.state["momentum"] = t.state["momentum"] * momentum + direction;
+    if (decay != 0 && !is_coupled) direction = direction + t.parameter * decay;
     return t.parameter - direction * t.learning_rate;
   };
   const auto ort_node = [](const Values& in, Value signal) {
     return OrtSgdNode({in[kOrtRate], in[kOrtParameters], in[kOrtGradients]}, signal);
   };
-  return Optimizer{.rule = {initial_state, update},
-                   .settings = {{"momentum", momentum}, {"weight_decay", decay}},
-                   .is_elementwise = true,
-                   .ort_node = ort_node,
-                   .ort_moments = 1};
+  return Optimizer{
+      .rule = {initial_state, update},
+      .settings = {{"momentum", momentum}, {"weight_decay", decay}, {"coupled_decay", is_coupled}},
+      .is_elementwise = true,
+      .ort_node = ort_node,
+      .ort_moments = 1};
 }
 
 }  // namespace

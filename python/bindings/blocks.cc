@@ -2,6 +2,8 @@
 
 #include "blocks.h"
 
+#include <pybind11/stl/filesystem.h>
+
 #include <exception>
 #include <optional>
 #include <string>
@@ -129,7 +131,12 @@ void BindLosses(py::module_& module) {
       },
       "logits"_a, "target"_a, py::kw_only(), "reduction"_a = "mean", "weight"_a = py::none(),
       "pos_weight"_a = py::none());
-  module.def("DefaultClassAxis", &DefaultClassAxis).def("IsClassAxisInDoubt", &IsClassAxisInDoubt);
+  module.def("find_class_axis", [](std::string model, const std::string& scores,
+                                   const std::filesystem::path& data_directory) {
+    const auto axis = FindClassAxis(std::move(model), scores, data_directory);
+    if (!axis.ok()) Raise(axis.status());
+    return *axis;
+  });
 }
 
 void BindOptimizers(py::module_& module) {

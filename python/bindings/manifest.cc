@@ -93,6 +93,9 @@ void BindManifest(py::module_& module) {
   module.attr("SESSION_SWITCHES") =
       std::vector<std::string>(kSessionSwitches.begin(), kSessionSwitches.end());
   module.attr("RECOMPUTE_SWITCH") = std::string(kRecomputeSwitch);
+  module.attr("MOST_SKIPPED_STEPS") = kMostSkippedSteps;
+  module.attr("LOSS_SCALE_STATE") = kLossScaleState;
+  module.attr("REMAINDER_STATE") = kRemainderState;
   module.attr("ROLES_KEY") = std::string(kRolesKey);
 }
 

@@ -222,8 +222,7 @@ def BceWithLogitsLoss(
     weight: Value | ArrayLike | None = None,
     pos_weight: Value | ArrayLike | None = None,
 ) -> Value: ...
-def DefaultClassAxis(scores: Sequence[Dim | int], /) -> int: ...
-def IsClassAxisInDoubt(declared: Sequence[Dim | int], inferred: Sequence[Dim | int], /) -> bool: ...
+def find_class_axis(model: bytes, scores: str, data_directory: Path, /) -> int | None: ...
 def OrtOptimizerInputs(moments: int, /) -> list[PortInfo]: ...
 def AdamWOptimizer(
     learning_rate: Value,
@@ -451,6 +450,9 @@ class Manifest:
 ROLES_KEY: str
 SESSION_SWITCHES: list[str]
 RECOMPUTE_SWITCH: str
+MOST_SKIPPED_STEPS: int
+LOSS_SCALE_STATE: str
+REMAINDER_STATE: str
 
 def read_manifest(path: Path, /) -> Manifest: ...
 def assign_roles(

@@ -99,6 +99,8 @@ def generate_artifacts(
     skip_nonfinite: bool = False,
     adopt: StrPath | None = None,
     checkpoint: StrPath | None = None,
+    padding_mask: str | None = None,
+    coupled_decay: bool = False,
 ) -> _core.Report:
     """Writes the training, eval and optimizer models, the checkpoint and the manifest.
 

@@ -50,4 +50,4 @@ class GenerationWarning(UserWarning):
 
 
 class TrainingWarning(UserWarning):
-    """A step was taken, but may not be what was meant."""
+    """A step was skipped."""

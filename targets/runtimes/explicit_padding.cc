@@ -16,33 +16,37 @@ bool KernelsMayDisagree(const Window& window) {
   return false;
 }
 
-// The second input of Pad.
-Value Pads(const NodeView& n, const Window& window) {
+}  // namespace
+
+Value DisputedSamePads(const NodeView& n) {
+  if (!n.String("auto_pad").starts_with("SAME") || !n.x().has_rank()) return {};
   const int64_t rank = n.x().rank();
+  const std::optional<Window> window = ReadWindow(n, rank - 2, n.x(1));
+  if (!window || !KernelsMayDisagree(*window)) return {};
   const Value kernel =
       n.x(1) ? ShapeOf(n.x(1), 2, rank) : n.builder().List(n.IntList("kernel_shape"));
+  if (kernel.constant_ints() == Ints(rank - 2, 1)) return n.builder().List(Ints(2 * rank));
   const Value sizes = ShapeOf(n.x(), 2, rank);
-  const Value last_start = (sizes - 1) / window.strides * window.strides;
-  const Value total = Max(last_start + (kernel - 1) * window.dilations + 1 - sizes, 0);
-  const Value before = window.auto_pad == "SAME_UPPER" ? total / 2 : total - total / 2;
+  const Value last_start = (sizes - 1) / window->strides * window->strides;
+  const Value total = Max(last_start + (kernel - 1) * window->dilations + 1 - sizes, 0);
+  const Value before = window->auto_pad == "SAME_UPPER" ? total / 2 : total - total / 2;
   return JoinSizes(n.builder(), {0, 0, before, 0, 0, total - before});
 }
 
-}  // namespace
+Value PaddedInput(const NodeView& n, Value x, Value pads) {
+  const Value zero = n.op_type() == "ConvInteger" && n.x(2) ? AsScalar(n.x(2)) : Value();
+  return Op("Pad", {x, pads, zero});
+}
 
 std::optional<Values> SpellOutSamePadding(const NodeView& n) {
   const Node& node = n.node();
-  if (!n.String("auto_pad").starts_with("SAME") || !n.x().has_rank()) return std::nullopt;
-  const std::optional<Window> window = ReadWindow(n, n.x().rank() - 2, n.x(1));
-  if (!window || !KernelsMayDisagree(*window)) return std::nullopt;
-
-  const Value pads = Pads(n, *window);
-  const Value zero = node.Is("ConvInteger") && n.x(2) ? AsScalar(n.x(2)) : Value();
+  const Value pads = DisputedSamePads(n);
+  if (!pads) return std::nullopt;
   Attributes attributes = node.attributes;
   for (const char* name : {"auto_pad", "pads", "ceil_mode"}) attributes.erase(name);
   const auto applied_to = [&](Value x) {
     Operands inputs(node.inputs.begin(), node.inputs.end());
-    inputs[0] = Op("Pad", {x, pads, zero});
+    inputs[0] = PaddedInput(n, x, pads);
     return Op(node.op_type, inputs, attributes);
   };
 

@@ -12,6 +12,10 @@ namespace onnxgrad {
 // then shift their windows, each by another amount, and some ignore dilations in that formula. The
 // gradient rules never pad by less than nothing, as in TensorFlow, so the forward node must not.
 //
+// Returns that padding as the second input of Pad, or nothing if kernels agree on it.
+Value DisputedSamePads(const NodeView& n);
+Value PaddedInput(const NodeView& n, Value x, Value pads);
+
 // Returns the node's outputs with that padding made explicit, or nothing if kernels agree on it.
 std::optional<Values> SpellOutSamePadding(const NodeView& n);
 

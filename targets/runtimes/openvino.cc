@@ -39,7 +39,12 @@ Runtime OpenVino() {
             .form = "the later products, with the constant as their left operand",
             .test = "test_runtimes.py:test_results_match_onnxruntime",
             .destinations = kOtherRuntimes,
-            .last = MoveSquareWeightsLeft}}};
+            .last = MoveSquareWeightsLeft},
+           {.versions = "2026.5",
+            .fault = "Gather passes over an index out of range, and GatherElements and "
+                     "ScatterElements may then leave all outputs unwritten",
+            .form = "clamped indices for those two, and a loss of NaN",
+            .test = "test_runtimes.py:test_the_guards_hold"}}};
 }
 
 }  // namespace onnxgrad

@@ -27,6 +27,16 @@ class OnnxblockAdamW(torch.optim.Optimizer):
             p -= lr * weight_decay * p
 
 
+class DecoupledSgd(torch.optim.SGD):
+    """Decays the weights, and keeps that out of the momentum."""
+
+    @torch.no_grad()
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            p *= 1 - LEARNING_RATE * 0.3
+        super().step()
+
+
 _TUNED_FLAGS = "--betas 0.8 0.9 --eps 0.01 --weight-decay 0.3"
 _TUNED = {"betas": (0.8, 0.9), "eps": 0.01, "weight_decay": 0.3}
 
@@ -41,6 +51,12 @@ OPTIMIZERS = {
     "--optimizer sgd --clip-grad-norm 0.1": torch.optim.SGD,
     "--optimizer sgd --clip-grad-norm 1000": torch.optim.SGD,
     "--optimizer sgd --momentum 0.8": functools.partial(torch.optim.SGD, momentum=0.8),
+    "--optimizer sgd --momentum 0.8 --weight-decay 0.3": functools.partial(
+        DecoupledSgd, momentum=0.8
+    ),
+    "--optimizer sgd --momentum 0.8 --weight-decay 0.3 --coupled-decay": functools.partial(
+        torch.optim.SGD, momentum=0.8, weight_decay=0.3
+    ),
     "--optimizer adafactor": torch.optim.Adafactor,
     "--optimizer adafactor --weight-decay 0.3": functools.partial(
         torch.optim.Adafactor, weight_decay=0.3

@@ -78,7 +78,9 @@ class Artifacts:
 
     def run(self, feeds, kind="training", *, optimize=True):
         """Runs a model of target standard. What `feeds` lacks comes from the checkpoint."""
-        return run(self.path(kind), self.checkpoint | feeds, optimize=optimize)
+        ports = self.manifest["models"]["training"]["inputs"]
+        loss_scale = {p["name"]: np.float32(0) for p in ports if p["role"] == "optimizer_state"}
+        return run(self.path(kind), self.checkpoint | loss_scale | feeds, optimize=optimize)
 
 
 def take_steps(module, optimizer, feeds, count):

@@ -109,13 +109,10 @@ def test_negative_numbers(model, tmp_path):
     assert generate(model, tmp_path, *options).run(feeds)["loss"] == 0
 
 
-def test_warnings_go_to_stderr(tmp_path):
-    graph = "g (float[batch, 5, 4] x) => (float[batch, 5, 3] y) { y = MatMul(x, w) }"
-    process = run_cli_on(
-        build_model(graph, {"w": normal(4, 3)}), tmp_path, "--loss", "cross-entropy"
-    )
+def test_warnings_go_to_stderr(model, tmp_path):
+    process = run_cli_on(model, tmp_path, "--loss", "mse", "--no-decay", "*")
     assert process.returncode == 0
-    assert process.stderr.startswith("warning: ") and "--class-axis" in process.stderr
+    assert process.stderr.startswith("warning: ") and "--weight-decay" in process.stderr
     assert "training_model.onnx" in process.stdout and "warning" not in process.stdout
 
 

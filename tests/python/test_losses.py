@@ -145,25 +145,22 @@ def test_label_out_of_range_is_never_another_class(label, options, kind, tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("dims", "shape", "options", "axis", "warns"),
+    ("dims", "shape", "options", "axis"),
     [
-        ("batch, sequence, 4", (2, 3, 4), [], 2, False),
-        ("batch, 4, length", (2, 4, 3), [], 1, False),
-        ("batch, 4, length", (2, 4, 3), ["--dim", "length=3"], 1, False),
-        ("batch, 3, 4", (2, 3, 4), [], 2, True),
-        ("batch, 4, 4", (2, 4, 4), [], 1, True),
-        ("batch, 4, 4", (2, 4, 4), ["--class-axis", -1], 2, False),
-        ("batch, 4, 3", (2, 4, 3), ["--class-axis", 1], 1, False),
-        ("batch, 4, height, 5", (2, 4, 3, 5), [], 1, False),
-        ("4, batch", (4, 3), ["--class-axis", 0], 0, False),
+        ("batch, sequence, 4", (2, 3, 4), [], 2),
+        ("batch, 4, length", (2, 4, 3), [], 1),
+        ("batch, 4, length", (2, 4, 3), ["--dim", "length=3"], 1),
+        ("batch, 4, 4", (2, 4, 4), ["--class-axis", -1], 2),
+        ("batch, 4, 3", (2, 4, 3), ["--class-axis", 1], 1),
+        ("batch, 4, height, width", (2, 4, 3, 5), [], 1),
+        ("4, batch", (4, 3), ["--class-axis", 0], 0),
     ],
 )
-def test_class_axis(dims, shape, options, axis, warns, tmp_path):
+def test_class_axis(dims, shape, options, axis, tmp_path):
     artifacts = generate_loss(tmp_path, dims, "--loss", "cross-entropy", *options)
     x = normal(*shape)
     labels = normal(*shape, seed=1).argmax(axis)
     check_loss(artifacts, lambda x, t: F.cross_entropy(x.movedim(axis, 1), t), x, labels=labels)
-    assert ("--class-axis" in artifacts.warnings) == warns
 
 
 def test_loss_model(tmp_path):

@@ -1,6 +1,7 @@
 """The native trainer and train-artifacts, against onnxgrad.api. tests/train/ has the rest."""
 
 import ctypes
+import os
 import re
 import resource
 import runpy
@@ -149,17 +150,39 @@ def test_a_shuffled_run_resumes_exactly(plain, tmp_path):
     assert halves.read_bytes() == whole.read_bytes() != ordered.read_bytes()
 
 
-def test_a_bad_step_is_skipped_or_ends_the_run(plain, tmp_path):
-    data, output = examples(), tmp_path / "trained"
-    data["x"][5, 0] = np.nan
-    assert "step 2: the loss is nan" in natively(plain, data, output, 3, status=1)
-    assert not output.exists()
-
-    folder = generate(mlp(), tmp_path, "--loss", "mse", "--skip-nonfinite").folder
+@pytest.mark.parametrize("flags", [(), ("--skip-nonfinite",)])
+@pytest.mark.parametrize(("name", "bad"), [("adamw", np.inf), ("statistics", np.nan)])
+def test_a_bad_step_is_skipped(name, bad, flags, tmp_path):
+    """Behind a Tanh, an infinite input leaves the loss finite, but not the gradients."""
+    model, _, data = SETS[name]
+    data, output = data | {"x": data["x"].copy()}, tmp_path / "trained"
+    data["x"][5, 0] = bad
+    folder = generate(model, tmp_path, "--loss", "mse", *flags).folder
     assert "1 of them changed nothing" in natively(folder, data, output, 2, "--learning-rate", RATE)
     natively(folder, data, output, 1, "--checkpoint", output)
     start = folder / "checkpoint.safetensors"
     assert_same_tensors(output, in_python(folder, data, start, tmp_path / "good", [0, 2]))
+
+
+@pytest.mark.parametrize(("steps", "cause"), [(5, "no finite gradients"), (99, "last 10 steps")])
+def test_a_run_that_diverges_leaves_the_good_checkpoint(steps, cause, tmp_path):
+    folder = generate(mlp(), tmp_path, "--loss", "mse", "--optimizer", "sgd").folder
+    output = tmp_path / "trained.safetensors"
+    natively(folder, examples(), output, 3)
+    good = output.read_bytes()
+    flags = "--checkpoint", output, "--learning-rate", 1e30
+    message = natively(folder, examples(), output, steps, *flags, status=1)
+    assert cause in message and "trained.stopped-1.safetensors" in message
+    assert output.read_bytes() == good
+
+
+def test_a_repeated_command_keeps_the_earlier_result(plain, tmp_path):
+    output, results = tmp_path / "trained.safetensors", []
+    for steps in 9, 4, 2:
+        natively(plain, examples(), output, steps, "--save-every", 1)
+        results.append(output.read_bytes())
+    kept = sorted(tmp_path.glob("trained.kept-*.safetensors"))
+    assert [path.read_bytes() for path in kept] == results[:2]
 
 
 @pytest.mark.parametrize("schedule", ["Linear", "Cosine"])
@@ -278,12 +301,14 @@ def test_a_prefix_is_followed(plain, tmp_path):
     assert_same_tensors(tmp_path / "prefixed", tmp_path / "plain")
 
 
-def test_an_interrupted_run_saves_and_resumes_exactly(plain, tmp_path):
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGHUP])
+def test_an_interrupted_run_saves_and_resumes_exactly(stop, plain, tmp_path):
     output, whole = tmp_path / "trained", tmp_path / "whole"
     words = command(plain, examples(), output, 10**9)
     with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as process:
         next(line for line in process.stderr if line.startswith("step 1/"))
-        process.send_signal(signal.SIGINT)
+        process.stderr.close()
+        process.send_signal(stop)
         assert process.wait() == 130
     steps = api.CheckpointState.load_checkpoint(output).properties["train-artifacts.step"]
     natively(plain, examples(), output, 2, "--checkpoint", output)
@@ -303,10 +328,23 @@ def test_a_failed_save_keeps_the_earlier_checkpoint(plain, tmp_path):
     assert output.read_text() == "earlier"
 
 
+def test_a_run_goes_on_when_nobody_reads_its_log(plain, tmp_path):
+    words = command(plain, examples(), tmp_path / "trained", 3)
+    reader, writer = os.pipe()
+    os.close(reader)
+    assert subprocess.run(words, stdout=writer, stderr=writer, check=False).returncode == 0
+    os.close(writer)
+    natively(plain, examples(), tmp_path / "read", 3)
+    assert_same_tensors(tmp_path / "trained", tmp_path / "read")
+
+
 def test_save_every_keeps_what_a_failed_run_reached(plain, tmp_path):
-    data, output = examples(), tmp_path / "trained"
-    data["x"][9, 0] = np.nan
-    natively(plain, data, output, 5, "--save-every", 2, status=1)
+    data, output = (
+        {name: np.tile(x, (3, 1)) for name, x in examples().items()},
+        tmp_path / "trained",
+    )
+    data["x"][9:, 0] = np.nan
+    natively(plain, data, output, 6, "--save-every", 2, status=1)
     natively(plain, data, tmp_path / "two", 2)
     assert output.read_bytes() == (tmp_path / "two").read_bytes()
 

@@ -1,9 +1,12 @@
 """--new-head, --free-batch, and new parameters in losses and blocks."""
 
+import types
+
 import numpy as np
 import onnx
 import pytest
 import torch
+from onnxruntime import quantization
 from public_models import MODELS
 from small_models import MLP_FEEDS, MLP_WEIGHTS, mlp
 from support import Artifacts, assert_close, build_model, generate, normal, refusal, run, take_steps
@@ -213,13 +216,39 @@ def test_features_on_the_last_of_four_axes(tmp_path):
     assert_close(module.predict(normal(2, 6)), head_of(state, normal(2, 6)))
 
 
-def test_a_head_avoids_probabilities_or_warns(tmp_path):
-    def generated(ending):
+def test_a_head_avoids_probabilities_or_is_refused(tmp_path):
+    def generated(ending, how=generate):
         graph = f"g (float[n, 4] x) => (float[n, 6] y) {{ s = MatMul(x, w)  {ending} }}"
-        return generate(build_model(graph, {"w": normal(4, 6), "one": [1]}), tmp_path, *HEAD)
+        return how(build_model(graph, {"w": normal(4, 6), "one": [1]}), tmp_path, *HEAD)
 
     spelled_out = (
         "m = ReduceMax(s, one) d = Sub(s, m) e = Exp(d) t = ReduceSum(e, one) y = Div(e, t)"
     )
     assert generated(spelled_out).checkpoint["new_head.weight"].shape == (3, 4)
-    assert "stands on the probabilities" in generated("r = Relu(s) y = Softmax(r)").warnings
+    assert "stand on the probabilities" in generated("r = Relu(s) y = Softmax(r)", refusal)
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+@pytest.mark.parametrize(
+    "last_layer",
+    [
+        "y = Gemm(features, W2, B2)",
+        "s = MatMul(features, W2)  y = Add(s, B2)",
+        "s = Gemm(features, W2, B2)  y = Softmax(s)",
+    ],
+)
+def test_the_head_replaces_a_statically_quantized_layer(last_layer, form, tmp_path):
+    graph = f"""g (float[n, 8] x) => (float[n, 2] y) {{
+        h = MatMul(x, W1)  features = Sigmoid(h)  {last_layer} }}"""
+    weights, x = {"W1": normal(8, 16) / 3, "W2": normal(16, 2), "B2": normal(2)}, normal(50, 8)
+    onnx.save(build_model(graph, weights, opset=18), tmp_path / "float.onnx")
+    batches = iter([{"x": x}])
+    reader = types.SimpleNamespace(get_next=lambda: next(batches, None))
+    quantization.quantize_static(
+        tmp_path / "float.onnx", tmp_path / "int8.onnx", reader, quantization.QuantFormat[form]
+    )
+    artifacts = generate(tmp_path / "int8.onnx", tmp_path, *HEAD)
+    state, module, _ = artifacts.open()
+    expected = head_of(state, 1 / (1 + np.exp(-x @ weights["W1"])))
+    assert_close(module.predict(x), expected, 2e-2)
+    assert_close(exported(artifacts, state, {"x": x})["logits"], expected, 2e-2)

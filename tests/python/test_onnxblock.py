@@ -142,13 +142,6 @@ def test_class_axis(shape, given, options, axis, opset):
     assert_close(value, F.cross_entropy(-tensor(z).movedim(axis, 1), tensor(labels)))
 
 
-def test_a_doubtful_class_axis_warns():
-    model = build_model("g (float[n, 3, 4] z) => (float[n, 3, 4] y) { y = Neg(z) }")
-    with pytest.warns(errors.GenerationWarning, match="class_axis=1"):
-        model = forward_model(loss.CrossEntropyLoss(), model, "y")
-    assert declared_shape(model.graph.input[1]) == ["n", 3]
-
-
 def test_inner_tensors_and_given_targets():
     def terms(y):
         towards_one = loss.MSELoss()("h", blocks.Constant(1.0)())

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support import assert_close, build_model, generate, normal
+from support import assert_close, build_model, generate, normal, refusal
 from torch.nn import functional as F
 
 from onnxgrad import artifacts, errors, onnxblock
@@ -68,9 +68,10 @@ def test_the_activation_is_applied_once(tail, weight, tmp_path):
         assert_follows(results, lambda z: F.cross_entropy(z, torch.tensor(LABELS)), weight)
 
 
-def test_another_function_of_probabilities_gets_a_warning(tmp_path):
+def test_another_function_of_probabilities_must_be_named(tmp_path):
     model = classifier("p = Softmax(z)  y = Sqrt(p)", normal(3, 4))
-    assert "give --loss-input z" in generate(model, tmp_path, "--loss", "cross-entropy").warnings
+    assert "give --loss-input z" in refusal(model, tmp_path, "--loss", "cross-entropy")
+    assert generate(model, tmp_path, "--loss", "cross-entropy", "--loss-input", "y").warnings
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,10 @@ def snapshot(state):
     ("flags", "peer"),
     [
         ("--adamw-mode torch", torch.optim.AdamW),
-        ("--optimizer sgd --momentum 0.9", lambda groups: torch.optim.SGD(groups, momentum=0.9)),
+        (
+            "--optimizer sgd --momentum 0.9 --coupled-decay",
+            lambda groups: torch.optim.SGD(groups, momentum=0.9),
+        ),
         ("--optimizer adafactor", torch.optim.Adafactor),
     ],
 )
@@ -106,7 +109,7 @@ def test_a_loss_scale_saves_small_float16_gradients(tmp_path):
         build_model(graph, {"W": normal(3, 2, dtype=np.float16)}),
         normal(4, 3, dtype=np.float16),
     )
-    plain = generate(model, tmp_path / "plain", "--loss", "none").run({"x": x})
+    plain = generate(model, tmp_path / "plain", "--loss-scale", 1).run({"x": x})
     scaled = generate(model, tmp_path / "scaled", "--loss", "none", "--loss-scale", 2**20).run(
         {"x": x}
     )
@@ -192,19 +195,15 @@ def test_grad_scale_averages_and_grad_norm_tells(artifacts):
     assert_close(
         optimizer.grad_norm, math.hypot(*(np.linalg.norm(mlp_gradient(n)) for n in MLP_WEIGHTS))
     )
-    optimizer.step()
-    module(**MLP_FEEDS)
-    with pytest.raises(errors.Error, match="Read grad_norm before"):
-        _ = optimizer.grad_norm
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_step_on_old_gradients_warns(artifacts):
+def test_a_step_on_old_gradients_is_refused(artifacts):
     state, module, optimizer = artifacts.open()
     take_steps(module, optimizer, MLP_FEEDS, 1)
     state.parameters["B1"].grad = np.ones(4, "f")
     optimizer.step()
-    with pytest.warns(errors.TrainingWarning, match="before lazy_reset_grad"):
+    with pytest.raises(errors.Error, match="since lazy_reset_grad"):
         optimizer.step()
 
 

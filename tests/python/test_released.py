@@ -7,8 +7,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from released_sets import RELEASES, resume_and_export
-from support import assert_close
+from released_sets import RELEASES, SETS, resume_and_export, train
+from support import assert_close, generate, run_cli
 
 import onnxgrad
 
@@ -38,8 +38,32 @@ def test_a_released_manifest_is_read_whole(folder):
             (p["name"], p["role"], p.get("of", "")) for p in model["inputs"] + model["outputs"]
         ]
         assert [(p.name, p.role, p.of) for p in ports] == expected
-        assert {p.state for p in ports} <= {"", "exp_avg", "exp_avg_sq", "momentum"}
+        states = {"", "exp_avg", "exp_avg_sq", "momentum", "row_var", "col_var", "variance"}
+        assert {p.state for p in ports} <= states
         assert all(p.state for p in ports if p.of and p.role.endswith("optimizer_state"))
+
+
+def test_a_released_set_knows_its_original_by_the_shorter_fingerprint(tmp_path):
+    folder = RELEASES / "7fa2308" / "standard"
+    report = onnxgrad.export_model(folder, tmp_path / "tuned.onnx", folder / "trained")
+    assert not report.warnings
+
+
+def test_a_released_checkpoint_goes_on_in_a_set_that_is_generated_anew(tmp_path):
+    release = RELEASES / "7fa2308"
+    results = json.loads((release / "results.json").read_text())
+    artifacts = generate(
+        release / "model.onnx", tmp_path, "--loss", "mse", *SETS["standard"].split()[2:]
+    )
+    _, losses, _ = train(artifacts.folder, release / "standard" / "trained")
+    assert_close(losses, results["standard"]["losses"], 1e-5)
+
+
+def test_an_adopted_set_keeps_its_coupled_decay(tmp_path):
+    folder = RELEASES / "7fa2308" / "standard-decay"
+    assert run_cli("--adopt", folder, "-o", tmp_path, "--target", "standard").returncode == 0
+    expected = json.loads((folder.parent / "results.json").read_text())[folder.name]["losses"]
+    assert_close(train(tmp_path, folder / "trained")[1], expected, 1e-5)
 
 
 def test_only_the_public_headers_symbols_are_exported():

@@ -12,7 +12,7 @@ import pytest
 import torch
 from onnx.reference import ReferenceEvaluator
 from real_models import ARCHITECTURES, VOCABULARY, Classifier, Export
-from support import assert_close, check_structure, generate, normal, run
+from support import assert_close, build_model, check_structure, generate, normal, run
 from torch import nn
 
 KINDS = ("training", "eval", "optimizer")
@@ -130,3 +130,29 @@ def test_results_match_onnxruntime(build, case, runtime, tmp_path):
             size = np.abs(array).max()
             assert size > 0, name
             assert_close(result / size, array / size, name=name)
+
+
+GUARDED = """g (int64[n, t] input_ids, int64[n, t] attention_mask) => (float[n, t, 5] y) {
+    e = Gather(table, input_ids)  y = MatMul(e, head) }"""
+GOOD_BATCH = {"input_ids": [[1, 2, 3]], "attention_mask": [[1, 1, 1]], "labels": [[1, 2, 3]]}
+
+
+@pytest.mark.parametrize(
+    ("flags", "fault"),
+    [
+        ("cross-entropy", {"input_ids": [[1, 7, 3]]}),
+        ("cross-entropy", {"input_ids": [[1, -8, 3]]}),
+        ("cross-entropy", {"labels": [[1, 5, 3]]}),
+        ("causal-lm --no-cache", {"attention_mask": [[0, 1, 1]]}),
+        ("ctc", {"labels": [[1, 5, 3]]}),
+        ("ctc", {"labels": [[1, 0, 3]]}),
+    ],
+)
+def test_the_guards_hold_where_an_index_out_of_range_passes(flags, fault, tmp_path):
+    model = build_model(GUARDED, {"table": normal(7, 4), "head": normal(4, 5)})
+    artifacts = generate(model, tmp_path, "--dim", "n=1", "t=3", "--loss", *flags.split())
+    for batch, is_good in (GOOD_BATCH, True), (GOOD_BATCH | fault, False):
+        feeds = artifacts.checkpoint | {name: np.array(rows) for name, rows in batch.items()}
+        loss, *gradients = on_openvino(artifacts.path("training"), feeds, None)
+        assert np.isfinite(loss) == is_good
+        assert all(np.isfinite(gradient).all() for gradient in gradients) == is_good

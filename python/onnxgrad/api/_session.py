@@ -18,19 +18,22 @@ from onnxgrad.errors import Error, ModelError, OptionError, OptionTypeError
 Provider = str | tuple[str, Mapping[str, Any]]
 
 _CPU_PROVIDER = "CPUExecutionProvider"
+_WEBGPU_PROVIDER = "WebGpuExecutionProvider"
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+_SHARED_ALLOCATORS = "session.use_env_allocators"
 _DATA_FOLDER_SINCE = (1, 21)
 _VERSION = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
 _ORT_VALUES = (OrtValue, onnxruntime.capi.onnxruntime_pybind11_state.OrtValue)
 
 
-def default_options() -> SessionOptions:
+def default_options(providers: Sequence[Provider]) -> SessionOptions:
     options = SessionOptions()
     # The planned block would come on top of what the first run took, which doubles the peak. And a
     # buffer that is to be reused would wait from the forward pass to the backward pass.
     options.enable_mem_pattern = options.enable_mem_reuse = False
     # The sessions take turns, so the optimizer's temporaries fit where the activations were.
-    options.add_session_config_entry("session.use_env_allocators", "1")
+    if _stays_on_cpu(providers):
+        options.add_session_config_entry(_SHARED_ALLOCATORS, "1")
     return options
 
 
@@ -50,6 +53,10 @@ def providers_for(device: Device) -> list[Provider]:
 
 def _names(providers: Sequence[Provider]) -> list[str]:
     return [provider if isinstance(provider, str) else provider[0] for provider in providers]
+
+
+def _stays_on_cpu(providers: Sequence[Provider]) -> bool:
+    return set(_names(providers)) == {_CPU_PROVIDER}
 
 
 def check_providers(providers: Sequence[Provider]) -> None:
@@ -72,7 +79,13 @@ def open_session(
 ) -> InferenceSession:
     """Converts a model of target `ort` on the way; its optimizer model needs `trainable`."""
     label = repr(str(model)) if isinstance(model, Path) else "the model"
-    is_users, options, data_folder = options is not None, options or default_options(), None
+    is_users, data_folder = options is not None, None
+    options = options or default_options(providers)
+    if _WEBGPU_PROVIDER in _names(providers) and _config_entry(options, _SHARED_ALLOCATORS) == "1":
+        raise OptionError(
+            f"with {_SHARED_ALLOCATORS}, {_WEBGPU_PROVIDER} computes wrong values. Take that "
+            "entry out of session_options."
+        )
     if converted := _core.convert_to_standard(model, trainable, predicts):
         model, data_folder = converted
         if data_folder is not None and _VERSION < _DATA_FOLDER_SINCE:

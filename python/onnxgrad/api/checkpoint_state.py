@@ -226,8 +226,10 @@ def _stored_parameter(
     data = parameter._loaded().view()
     state, names = [], []
     if stored.optimizer is not None and trainable:
-        state = [buffer.view() for buffer in parameter._optimizer_state.values()]
-        names = list(parameter._optimizer_state)
+        names = sorted(parameter._optimizer_state)
+        if stored.format == _core.CheckpointFormat.ort and _core.LOSS_SCALE_STATE in names:
+            names.remove(_core.LOSS_SCALE_STATE)  # The format has no place; the scale starts anew.
+        state = [parameter._optimizer_state[state_name].view() for state_name in names]
         if not state and stored.format == _core.CheckpointFormat.ort:
             state = [np.zeros(data.shape, data.dtype)]  # onnxruntime-training's SGD wants one.
     return _core.CheckpointParameter(

@@ -94,6 +94,7 @@ class Module:
             output: Buffer(self._weights[name].shape, self._weights[name].dtype, self._device)
             for name, output in self._statistic_names.items()
         }
+        self._loss_scale = self._find_loss_scale()
         self._first_step = self._bind_train_step(self._gradients)
         self._overwrites_gradients = True
         self._train_steps = 0
@@ -216,8 +217,10 @@ class Module:
         else:
             outputs = self._later_step.run(inputs)
             self._accumulator.add()
-        for name, output in self._statistic_names.items():
-            self._weights[name].write(self._next_statistics[output].view())
+        updated = {n: self._next_statistics[out].view() for n, out in self._statistic_names.items()}
+        if all(np.isfinite(statistic).all() for statistic in updated.values()):
+            for name, statistic in updated.items():
+                self._weights[name].write(statistic)
         return outputs
 
     @functools.cached_property
@@ -241,7 +244,18 @@ class Module:
 
     def _bind_train_step(self, gradients: dict[str, Buffer]) -> BoundModel:
         writes = {self._gradient_names[name]: buffer for name, buffer in gradients.items()}
-        return BoundModel(self._session, self._weights, writes | self._next_statistics)
+        reads = self._weights | self._loss_scale
+        return BoundModel(self._session, reads, writes | self._next_statistics)
+
+    def _find_loss_scale(self) -> dict[str, Buffer]:
+        """The state of a dynamic loss scale, which the Optimizer updates, by its input's name."""
+        return {
+            port.name: self._state.parameters._by_name[port.of]._optimizer_state.setdefault(
+                port.state, Buffer((), np.dtype(np.float32), self._device)
+            )
+            for port in self._signature(self._session).inputs
+            if port.role == "optimizer_state"
+        }
 
     def _current(self) -> BoundModel:
         return self._first_step if self.training else self._eval_step

@@ -4,6 +4,7 @@ import functools
 import math
 import numbers
 import warnings
+from collections.abc import Iterable
 
 import numpy as np
 from onnxruntime import NodeArg
@@ -19,6 +20,8 @@ from onnxgrad.api.parameters import Parameter
 from onnxgrad.errors import Error, ModelError, OptionError, TrainingWarning
 
 _INPUT_ROLES = ("learning_rate", "step", "parameter", "gradient", "optimizer_state")
+# Not every checkpoint has these, and each may start at zero at any step.
+_OPTIONAL_STATES = {_core.REMAINDER_STATE, _core.LOSS_SCALE_STATE}
 
 
 class Optimizer:
@@ -55,12 +58,15 @@ class Optimizer:
         self._session, self._signature, self._buffers = session, signature, buffers
         self._model = self._bind(module._gradients)
         self._norm: float | None = None
-        self._last_step: tuple[int, float] | None = None  # The module's train steps, and the scale.
+        self._skips_by_itself = any(port.role == "gradient_norm" for port in signature.outputs)
+        self._skipped_in_a_row = 0
         module._state._progress = self._progress
 
     def step(self, grad_scale: float = 1.0) -> None:
         """Updates the parameters with `grad_scale` times the gradients, such as 1/4 for the mean of
         four batches. The gradients stay: see `Module.lazy_reset_grad`.
+
+        Gradients that are not finite change nothing, and ten such steps in a row raise an error.
         """
         module = self._module
         module._require_loaded()
@@ -68,30 +74,39 @@ class Optimizer:
             _check_number("grad_scale", grad_scale)
             module._accumulator.scale(float(grad_scale))
         if module._has_stale_gradients():
-            warnings.warn(
-                "step() applies the gradients from before lazy_reset_grad(), since no train step "
-                "has run. Call the module in train mode, then step(), then lazy_reset_grad().",
-                TrainingWarning,
-                stacklevel=2,
+            raise Error(
+                "step() has no gradients: no train step has run since lazy_reset_grad(). Call the "
+                "module in train mode, then step(), then lazy_reset_grad()."
             )
         self._rate.write(self._progress.learning_rate)
         self._step.write(self._progress.step + 1)
-        # Only a model that skips bad steps has an output of its own: the gradients' norm.
-        outputs = (self._model if grad_scale == 1 else self._scaled_model).run()
-        self._norm = float(outputs[0]) if outputs else None
-        self._last_step = module._train_steps, abs(float(grad_scale))
-        if self._norm is None or math.isfinite(self._norm):
+        model = self._model if grad_scale == 1 else self._scaled_model
+        if self._skips_by_itself:
+            self._norm = float(model.run()[0])
+        else:
+            gradients = module._gradients if grad_scale == 1 else module._accumulator.addends
+            self._norm = _joint_norm(gradients.values())
+            if math.isfinite(self._norm):
+                model.run()
+        if math.isfinite(self._norm):
             self._progress.step += 1
+            self._skipped_in_a_row = 0
+            return
+        self._skipped_in_a_row += 1
+        if self._skipped_in_a_row >= _core.MOST_SKIPPED_STEPS:
+            raise Error(
+                f"the gradients of the last {self._skipped_in_a_row} steps were not finite, so "
+                "those changed nothing. Check the data for NaN, and for labels or tokens out of "
+                "range; or go on from an earlier checkpoint with a lower learning rate or "
+                "loss_scale."
+            )
+        if not self._skips_by_itself:
+            message = "step() changed nothing, since the gradients are not finite."
+            warnings.warn(message, TrainingWarning, stacklevel=2)
 
     @property
     def grad_norm(self) -> float | None:
         """The gradients' L2 norm in the last step, after scaling and before clipping."""
-        if self._norm is None and self._last_step is not None:
-            train_steps, scale = self._last_step
-            if train_steps != self._module._train_steps:
-                raise Error("a train step has overwritten the gradients. Read grad_norm before it.")
-            gradients = (buffer.view() for buffer in self._module._gradients.values())
-            self._norm = scale * math.hypot(*(np.linalg.norm(g.astype(float)) for g in gradients))
         return self._norm
 
     @functools.cached_property
@@ -121,13 +136,12 @@ class Optimizer:
         held = parameter._optimizer_state
         if not wanted and held.keys() == {"momentum"} and not held["momentum"].view().any():
             held = {}  # onnxruntime-training saves these zeros for its SGD, which has no state.
-        is_fresh = not held and self._progress.step == 0
-        # A 16-bit weight's remainder may start at zero at any step, and version 0.1 saved none.
+        is_fresh = held.keys() <= _OPTIONAL_STATES and self._progress.step == 0
         state = {
             name: held.get(name) or Buffer(value.shape, declared_type(value), self._module._device)
             for name, value in wanted.items()
         }
-        differs = (held.keys() ^ wanted.keys()) - {"remainder"} or any(
+        differs = (held.keys() ^ wanted.keys()) - _OPTIONAL_STATES or any(
             list(state[name].shape) != value.shape for name, value in wanted.items()
         )
         if differs and not is_fresh:
@@ -137,6 +151,19 @@ class Optimizer:
             )
         parameter._optimizer_state = state
         return state
+
+
+def _joint_norm(gradients: Iterable[Buffer]) -> float:
+    # In pieces, which keeps the float32 sums accurate and the copies of 16-bit tensors small.
+    piece_size, squares = 1 << 16, 0.0
+    with np.errstate(over="ignore", invalid="ignore"):
+        for gradient in gradients:
+            flat = gradient.view().ravel()
+            for start in range(0, flat.size, piece_size):
+                piece = flat[start : start + piece_size]
+                piece = piece.astype(np.float32) if piece.itemsize == 2 else piece
+                squares += float(np.vdot(piece, piece))
+    return math.sqrt(squares)
 
 
 def _check_number(name: str, number: float) -> None:

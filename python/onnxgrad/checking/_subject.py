@@ -67,6 +67,9 @@ def load_artifacts(path: Path) -> Subject:
     stored = [p.name for p in listed.inputs if p.role in ("parameter", "frozen", "statistic")]
     if missing := [name for name in stored if name not in state]:
         raise InvalidFileError(f"{str(checkpoint)!r} lacks {missing[0]!r}; is it of another set?")
+    state |= {
+        p.name: np.zeros((), np.float32) for p in listed.inputs if p.role == "optimizer_state"
+    }
     variables = [entry.name for entry in manifest.trainable]
     variables += [port.of for port in listed.outputs if port.role == "input_gradient"]
     found = _core.assign_roles(

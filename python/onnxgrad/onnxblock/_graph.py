@@ -51,6 +51,12 @@ def inferred_graph(model: onnx.ModelProto, origin: Path | None) -> onnx.GraphPro
     return onnx.ModelProto.FromString(_core.infer_shapes(light, options)).graph
 
 
+def class_axis(model: onnx.ModelProto, origin: Path | None, scores: str) -> int | None:
+    """The axis that generate_artifacts would take for the classes, if the model tells."""
+    light = _weights.without_large_weights(model).SerializeToString()
+    return _core.find_class_axis(light, scores, origin.absolute().parent if origin else Path())
+
+
 def infer(model: onnx.ModelProto, origin: Path | None) -> Infos:
     """The type of each value. Inputs and outputs keep the user's names for their dims."""
     graph = inferred_graph(model, origin)

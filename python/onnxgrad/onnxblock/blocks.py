@@ -221,8 +221,8 @@ class Linear(Block):
 
     Args:
         name: Of the output. The parameters are then "NAME.weight" and "NAME.bias".
-        start: "normal" has a deviation of 1, as in onnxblock. "torch" is torch.nn.Linear's, which
-            learns far better.
+        start: "torch" is torch.nn.Linear's. "normal" has a deviation of 1, as in onnxblock, and
+            learns far worse.
         seed: Without one, the numbers come from numpy's global generator.
     """
 
@@ -235,7 +235,7 @@ class Linear(Block):
         beta: float = 1.0,
         *,
         name: str | None = None,
-        start: Literal["normal", "torch"] = "normal",
+        start: Literal["normal", "torch"] = "torch",
         seed: int | None = None,
     ) -> None:
         super().__init__()

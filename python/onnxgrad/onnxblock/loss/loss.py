@@ -5,16 +5,15 @@ Each reads the tensor that its second name stands for, or else adds an input of 
 """
 
 import abc
-import warnings
 
 import onnx
 from numpy.typing import ArrayLike
 
-from onnxgrad import _core, ops
+from onnxgrad import ops
 from onnxgrad._arguments import choice
 from onnxgrad._core import Value
-from onnxgrad.errors import GenerationWarning, ModelError
-from onnxgrad.onnxblock import _graph
+from onnxgrad.errors import ModelError
+from onnxgrad.onnxblock import _graph, model_accessor
 from onnxgrad.onnxblock.blocks import Block, _add_library_block, _infer
 
 # The word in the name of a loss's result.
@@ -131,23 +130,17 @@ class CrossEntropyLoss(_Loss):
     def _choose_axis(self, scores: onnx.ValueInfoProto, labels: onnx.ValueInfoProto | None) -> int:
         if self._class_axis is not None:
             return self._class_axis
-        sizes = _graph.sizes(scores)
-        if len(sizes) < 3:
+        if len(_dims(scores)) < 3:
             return -1
         if labels is not None:
             fitting = [a for a in (1, -1) if _dims(_labels_for(scores, a, "")) == _dims(labels)]
-            if fitting:
+            if len(fitting) == 1:
                 return fitting[0]
-        declared = next((v for v in self.base.graph.output if v.name == scores.name), scores)
-        if len(_dims(declared)) == len(sizes):
-            sizes = _graph.sizes(declared)
-        axis = _core.DefaultClassAxis(sizes)
-        if _core.IsClassAxisInDoubt(sizes, _graph.sizes(scores)):
-            warnings.warn(
-                f"the classes of {scores.name!r} are taken to lie on axis {axis}. If they do not, "
-                f"give CrossEntropyLoss class_axis={3 - axis}.",
-                GenerationWarning,
-                stacklevel=4,
+        axis = _graph.class_axis(self.base, model_accessor.current().origin, scores.name)
+        if axis is None:
+            raise ModelError(
+                f"neither the last layer nor the shape {_dims(scores)} tells which axis of "
+                f"{scores.name!r} holds the classes. Give CrossEntropyLoss its class_axis."
             )
         return axis
 

@@ -1,0 +1,27 @@
+// Checks of a batch at run time. ONNX has no assertion. An index out of range is an error on
+// onnxruntime's CPU provider, whose message names the node, but OpenVINO and WebGPU pass over it.
+// So a failed check also makes the loss NaN, and with it the gradients. Only Gather may get such an
+// index: after one in GatherElements or ScatterElements, OpenVINO returns uninitialized memory.
+
+#ifndef ONNXGRAD_BLOCKS_GUARDS_H_
+#define ONNXGRAD_BLOCKS_GUARDS_H_
+
+#include <string>
+
+#include "ir/graph.h"
+
+namespace onnxgrad {
+
+// An int64 scalar that is zero, and whose lookup fails unless all of `holds` is true. `rule` names
+// the node. It takes effect once the loss depends on it.
+Value ZeroIfAll(Value holds, const std::string& rule);
+
+// The same for a mask [batch, length] that is true at real positions: no padding may precede one.
+Value ZeroIfPaddedOnRight(Value is_real, const std::string& mask_name);
+
+// `loss`, or NaN if it depends on a lookup in a table, such as a token's, that is out of range.
+Value NanIfLookupFails(Value loss);
+
+}  // namespace onnxgrad
+
+#endif  // ONNXGRAD_BLOCKS_GUARDS_H_
