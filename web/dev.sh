@@ -13,7 +13,7 @@ prepare_web() {
 }
 
 prepare_browser() {
-  [[ -n ${CHROMIUM:-} ]] || install_system_packages chromium fonts-dejavu-core
+  [[ -n ${CHROMIUM:-} ]] || install_system_packages chromium fonts-dejavu-core libvulkan1
   prepare_web
 }
 

@@ -1,9 +1,10 @@
 // Reads the files of a set, and opens its models on onnxruntime-web.
 
-import { env, InferenceSession } from 'onnxruntime-web';
+import { env, type InferenceSession } from 'onnxruntime-web';
 import { type ListedFile, type Manifest, type Model, parseManifest } from './manifest.js';
 import { originOf } from './origin.js';
 import { Queue } from './queue.js';
+import { type OpenModel, openModel } from './runtime.js';
 
 export type Bytes = Uint8Array | ArrayBuffer;
 export type ReadFile = (name: string) => Bytes | Promise<Bytes>;
@@ -19,6 +20,7 @@ export const SESSION_SWITCHES = {
   disable_qdq_constant_folding: '1',
 };
 export const RECOMPUTE_SWITCH = { disable_prepacking: '1' };
+export const MOST_SKIPPED_STEPS = 10;
 
 /** The runtime has one table of external data, and one run at a time, for all of its sessions. */
 export const runtimeQueue = new Queue();
@@ -104,7 +106,7 @@ export class Artifacts {
     );
   }
 
-  async open(model: Model, data = this.readExternalData()): Promise<InferenceSession> {
+  async open(model: Model, data = this.readExternalData()): Promise<OpenModel> {
     const listed = this.manifest.files.find(({ name }) => name === model.file);
     const [bytes, externalData] = await Promise.all([
       listed ? this.readListed(listed) : readFile(this.read, model.file),
@@ -133,7 +135,7 @@ export class Artifacts {
       const origin = originOf(bytes);
       if (model === this.manifest.models.training) this.origin = origin;
       if (origin && origin !== this.origin) throw new Error('it has other frozen weights');
-      return await runtimeQueue.run(() => InferenceSession.create(bytes, options));
+      return await runtimeQueue.run(() => openModel(bytes, options));
     } catch (cause) {
       throw failure(
         `cannot load ${model.file}`,

@@ -3,15 +3,7 @@
 import { Float16Array } from '@petamoriken/float16';
 import { Tensor } from 'onnxruntime-web';
 import type { Port } from './manifest.js';
-import { bytesOf, zerosFor } from './tensors.js';
-
-// A sum in float16 would lose small addends, so it is kept in float32.
-function widened(tensor: Tensor): Tensor {
-  if (tensor.type !== 'float16') return tensor;
-  const { buffer, byteOffset } = bytesOf(tensor);
-  const halves = new Float16Array(buffer as ArrayBuffer, byteOffset, tensor.size);
-  return new Tensor('float32', Float32Array.from(halves), tensor.dims);
-}
+import { widened, zerosFor } from './tensors.js';
 
 export class Gradients {
   readonly #sums = new Map<string | undefined, Tensor>();
@@ -22,6 +14,7 @@ export class Gradients {
   }
 
   add(port: Port, gradient: Tensor): void {
+    // A sum in float16 would lose small addends.
     const sum = widened(this.#sums.get(port.of) ?? zerosFor(port));
     const total = sum.data as Float32Array;
     const addend = widened(gradient).data as Float32Array;

@@ -37,8 +37,10 @@ export function originMisfit(checkpoint: string, model: string): string | undefi
       `${own.lora_scale}`
     );
   }
-  const changed = Object.entries(own.frozen ?? {}).find(
-    ([name, fingerprint]) => (trained.frozen?.[name] ?? fingerprint) !== fingerprint,
-  );
+  // Version 0.2 stored only the first half of a fingerprint.
+  const changed = Object.entries(own.frozen ?? {}).find(([name, fingerprint]) => {
+    const other = trained.frozen?.[name] ?? fingerprint;
+    return !other.startsWith(fingerprint) && !fingerprint.startsWith(other);
+  });
   return changed && `it was trained on another base model, with other values for '${changed[0]}'`;
 }

@@ -1,11 +1,12 @@
 // The training loop: it feeds each model by the roles of its inputs, and keeps what comes out.
 
-import { type InferenceSession, Tensor } from 'onnxruntime-web';
+import { Tensor } from 'onnxruntime-web';
 import {
   Artifacts,
   asBytes,
   type Bytes,
   failure,
+  MOST_SKIPPED_STEPS,
   runtimeQueue,
   type SessionOptions,
   type Source,
@@ -13,8 +14,17 @@ import {
 import { Gradients } from './gradients.js';
 import { ADOPT, type Model, type Port, withRole } from './manifest.js';
 import { Queue } from './queue.js';
+import type { OpenModel } from './runtime.js';
 import { State } from './state.js';
-import { bytesOf, describe, fits, makeTensor, type StoredType, storedType } from './tensors.js';
+import {
+  bytesOf,
+  describe,
+  fits,
+  jointNorm,
+  makeTensor,
+  type StoredType,
+  storedType,
+} from './tensors.js';
 
 export type Feeds = Readonly<Record<string, Tensor>>;
 export type Results = Record<string, Tensor>;
@@ -34,16 +44,17 @@ const IF_MISSING = {
 
 /** Calls take effect in the order in which they are made, awaited or not. */
 export class TrainingSession {
-  /** The norm of the gradients in the last optimizer step, for a set with --skip-nonfinite. */
+  /** The norm of the gradients in the last optimizer step. */
   gradientNorm: number | undefined;
   readonly #gradients = new Gradients();
   readonly #queue = new Queue();
   #overwritesGradients = true;
+  #skippedInARow = 0;
   #isReleased = false;
 
   private constructor(
     private readonly artifacts: Artifacts,
-    private readonly sessions: Map<Model, InferenceSession>,
+    private readonly sessions: Map<Model, OpenModel>,
     private readonly state: State,
   ) {}
 
@@ -62,7 +73,7 @@ export class TrainingSession {
     for (const port of withRole(models.training.inputs, 'parameter', 'statistic')) {
       storedType(port.dtype, port.name);
     }
-    const sessions = new Map<Model, InferenceSession>();
+    const sessions = new Map<Model, OpenModel>();
     try {
       const data = artifacts.readExternalData();
       for (const model of [models.training, models.optimizer]) {
@@ -102,7 +113,10 @@ export class TrainingSession {
     return this.#infer('prediction', feeds);
   }
 
-  /** Updates the parameters. The gradients stay: see `lazyResetGrad`. */
+  /**
+   * Updates the parameters. The gradients stay: see `lazyResetGrad`. Gradients that are not finite
+   * change nothing, and ten such steps in a row are an error.
+   */
   runOptimizerStep(): Promise<void> {
     const { learningRate } = this.state;
     return this.#inTurn(async () => {
@@ -123,8 +137,15 @@ export class TrainingSession {
           feeds[port.name] = new Tensor('int64', [BigInt(this.state.step + 1)], []);
         }
       }
-      await this.#run(model, feeds);
-      if (Number.isFinite(this.gradientNorm ?? 0)) this.state.step++;
+      const skipsByItself = withRole(model.outputs, 'gradient_norm').length > 0;
+      if (!skipsByItself) {
+        const gradients = withRole(model.inputs, 'gradient').map(
+          ({ name }) => feeds[name] as Tensor,
+        );
+        this.gradientNorm = jointNorm(gradients);
+      }
+      if (skipsByItself || Number.isFinite(this.gradientNorm)) await this.#run(model, feeds);
+      this.#countStep(Number.isFinite(this.gradientNorm));
     });
   }
 
@@ -220,6 +241,17 @@ export class TrainingSession {
     });
   }
 
+  #countStep(wasTaken: boolean): void {
+    if (wasTaken) this.state.step++;
+    this.#skippedInARow = wasTaken ? 0 : this.#skippedInARow + 1;
+    if (this.#skippedInARow < MOST_SKIPPED_STEPS) return;
+    throw new Error(
+      `the gradients of the last ${this.#skippedInARow} steps were not finite, so those changed ` +
+        'nothing. Check the data for NaN, and for labels or tokens out of range; or go on from ' +
+        'an earlier checkpoint with a lower learning rate.',
+    );
+  }
+
   #infer(kind: 'eval' | 'prediction', feeds: Feeds): Promise<Results> {
     return this.#inTurn(() => {
       const model = this.#model(kind);
@@ -272,7 +304,12 @@ export class TrainingSession {
         );
       });
     const results: Results = {};
+    const statistics = withRole(model.outputs, 'next_statistic');
+    const keepsStatistics = !Number.isFinite(
+      jointNorm(statistics.map(({ name }) => outputs[name] as Tensor)),
+    );
     for (const port of model.outputs) {
+      if (port.role === 'next_statistic' && keepsStatistics) continue;
       const value = outputs[port.name] as Tensor;
       if (RESULT_ROLES.includes(port.role)) results[port.name] = value;
       if (port.role.startsWith('next_')) this.state.tensors.set(State.nameOf(port), value);
@@ -301,7 +338,7 @@ function commonType(ports: Port[]): StoredType {
   return (types[0] ?? 'float32') as StoredType;
 }
 
-async function releaseAll(sessions: Map<Model, InferenceSession>): Promise<void> {
+async function releaseAll(sessions: Map<Model, OpenModel>): Promise<void> {
   for (const session of sessions.values()) await runtimeQueue.run(() => session.release());
   sessions.clear();
 }

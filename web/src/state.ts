@@ -4,7 +4,10 @@ import type { Tensor } from 'onnxruntime-web';
 import { type Extras, readCheckpoint, writeCheckpoint } from './checkpoint.js';
 import { type Manifest, type Port, withRole } from './manifest.js';
 import { originMisfit } from './origin.js';
-import { describe, fits, zerosFor } from './tensors.js';
+import { describe, fits, widened, zerosFor } from './tensors.js';
+
+/** Not every checkpoint has these, and each may start at zero at any step. */
+const OPTIONAL_STATES = ['remainder', 'loss_scale'];
 
 function misfit(cause: string, remedy = 'Load one that was trained with these artifacts.'): Error {
   return new Error(`the checkpoint does not fit the model: ${cause}. ${remedy}`);
@@ -52,8 +55,16 @@ export class State {
     const tensors = new Map(this.tensors);
     if (!withOptimizer) {
       for (const name of Object.values(this.#stateNames).flat()) tensors.delete(name);
-      return writeCheckpoint({ tensors, extras: this.#extras });
     }
+    for (const [name, tensor] of tensors) {
+      const elements = widened(tensor).data as Float32Array;
+      if (!tensor.type.startsWith('float') || elements.every(Number.isFinite)) continue;
+      throw new Error(
+        `'${name}' holds NaN or infinity, so the checkpoint is not saved. Go on from an earlier ` +
+          'one, with a lower learning rate.',
+      );
+    }
+    if (!withOptimizer) return writeCheckpoint({ tensors, extras: this.#extras });
     const optimizer = {
       step: this.step,
       learning_rate: { float: learningRate.toPrecision(9) },
@@ -89,15 +100,17 @@ export class State {
         if (!fits(this.get(port), port)) throw ofAnother(name);
       } else if (this.tensors.has(name)) {
         throw new Error(`'${name}' names both a parameter and another's state. Rename it.`);
-      } else if (isFresh || port.state === 'remainder') {
-        // A 16-bit weight's remainder may start at zero at any step.
+      } else if (isFresh || OPTIONAL_STATES.includes(port.state ?? '')) {
         this.tensors.set(name, zerosFor(port));
       } else {
         throw ofAnother(name);
       }
       names.set(port.of as string, [...(names.get(port.of as string) ?? []), name]);
     }
-    for (const name of held) throw ofAnother(name);
+    for (const name of held) {
+      if (!OPTIONAL_STATES.some((state) => name.endsWith(`_${state}`))) throw ofAnother(name);
+      this.tensors.delete(name);
+    }
     this.#stateNames = Object.fromEntries(names);
   }
 }

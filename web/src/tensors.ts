@@ -1,5 +1,6 @@
 // Tensors as bytes, and how they are held to a model's ports.
 
+import { Float16Array } from '@petamoriken/float16';
 import { Tensor } from 'onnxruntime-web';
 import type { Port } from './manifest.js';
 
@@ -47,6 +48,24 @@ export function makeTensor(type: StoredType, dims: readonly number[], bytes?: Ui
   const tensor = new Tensor(type, new TYPES[type][1](countOf(dims)), dims);
   if (bytes) bytesOf(tensor).set(bytes);
   return tensor;
+}
+
+/** A float16 tensor as float32, and any other as it is. */
+export function widened(tensor: Tensor): Tensor {
+  if (tensor.type !== 'float16') return tensor;
+  const { buffer, byteOffset } = bytesOf(tensor);
+  const halves = new Float16Array(buffer as ArrayBuffer, byteOffset, tensor.size);
+  return new Tensor('float32', Float32Array.from(halves), tensor.dims);
+}
+
+/** The L2 norm of float tensors. It is infinite where an optimizer's squares would overflow. */
+export function jointNorm(tensors: Tensor[]): number {
+  let squares = 0;
+  for (const tensor of tensors) {
+    const elements = widened(tensor).data as Float32Array;
+    for (let i = 0; i < elements.length; i++) squares += (elements[i] as number) ** 2;
+  }
+  return Math.sqrt(Math.fround(squares));
 }
 
 export function zerosFor(port: Port): Tensor {

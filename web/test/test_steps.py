@@ -9,6 +9,8 @@ import pytest
 from decoder_exports import VOCABULARY, with_genai
 from real_models import ARCHITECTURES, Export
 from released_sets import RELEASES, TARGET, X
+from remote import WebError
+from small_models import NORM_FEEDS, batch_norm
 from small_networks import conv_net, images, mlp, rows
 from support import assert_close, generate, operators_in
 
@@ -167,16 +169,24 @@ def test_checkpoints_go_both_ways(web, tmp_path):
         step_both(session, resumed, rows(step))
 
 
-def test_a_skipped_step_is_not_counted(web, tmp_path):
-    artifacts = generate(mlp(), tmp_path, "--loss", "cross-entropy", "--skip-nonfinite")
+@pytest.mark.parametrize("flags", [[], ["--skip-nonfinite"]])
+def test_a_bad_step_is_skipped_and_ten_are_an_error(web, tmp_path, flags):
+    artifacts = generate(batch_norm(), tmp_path, "--loss", "mse", *flags)
     session, reference = start(web, artifacts)
-    step_both(session, reference, rows(0))
+    step_both(session, reference, NORM_FEEDS)
     before = session.saveCheckpoint()
-    session.runTrainStep(rows(1) | {"x": rows(1)["x"] * np.inf})
-    session.runOptimizerStep()
+    session.runTrainStep(NORM_FEEDS | {"x": NORM_FEEDS["x"] * np.inf})
+    for _ in range(9):
+        session.runOptimizerStep()
+    with pytest.raises(WebError, match="last 10 steps were not finite"):
+        session.runOptimizerStep()
     session.lazyResetGrad()
     assert session.saveCheckpoint() == before
-    step_both(session, reference, rows(2))
+    step_both(session, reference, NORM_FEEDS)
+
+    session.loadParametersBuffer((session.getContiguousParameters() * np.nan).tobytes())
+    with pytest.raises(WebError, match="holds NaN or infinity"):
+        session.saveCheckpoint()
 
 
 def test_parameters_as_one_buffer(web, tmp_path):
