@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.26)
-project(onnxgrad VERSION 0.2.0 LANGUAGES CXX)
+project(onnxgrad VERSION 0.3.0 LANGUAGES CXX)
 
 option(ONNXGRAD_BUILD_GENERATOR "Build the generator, which needs ONNX and protobuf" ON)
 option(ONNXGRAD_BUILD_TRAINER "Build the native trainer, if onnxruntime's headers can be had" ON)
