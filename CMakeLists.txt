@@ -64,6 +64,10 @@ onnxgrad_add_part(base absl::statusor absl::strings absl::str_format absl::flat_
                   absl::flat_hash_set absl::node_hash_map Eigen3::Eigen)
 target_include_directories(onnxgrad_base SYSTEM PRIVATE "${XXHASH_INCLUDE_DIR}")
 onnxgrad_add_part(checkpoint base nlohmann_json::nlohmann_json onnxgrad_checkpoint_schema)
+# The block keeps the trainer out of the generator's library.
+block()
+  onnxgrad_add_part(train checkpoint)
+endblock()
 target_compile_definitions(onnxgrad_base PRIVATE ONNXGRAD_VERSION="${PROJECT_VERSION}")
 include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(copy_file_range unistd.h ONNXGRAD_HAS_COPY_FILE_RANGE)

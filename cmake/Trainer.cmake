@@ -2,17 +2,18 @@
 
 # The block keeps this part out of the generator's library.
 block()
-  onnxgrad_add_part(train checkpoint ${CMAKE_DL_LIBS})
+  set(onnxgrad_parts ${onnxgrad_parts} train)
+  onnxgrad_add_part(c_api train ${CMAKE_DL_LIBS})
 endblock()
-target_include_directories(onnxgrad_train SYSTEM PUBLIC "${ONNXGRAD_ONNXRUNTIME_HEADERS}")
+target_include_directories(onnxgrad_c_api SYSTEM PUBLIC "${ONNXGRAD_ONNXRUNTIME_HEADERS}")
 
-add_library(onnxgrad-train SHARED $<TARGET_OBJECTS:onnxgrad_train>)
+add_library(onnxgrad-train SHARED $<TARGET_OBJECTS:onnxgrad_c_api>)
 add_library(onnxgrad::train ALIAS onnxgrad-train)
 set_target_properties(onnxgrad-train PROPERTIES
   OUTPUT_NAME onnxgrad_train EXPORT_NAME train SOVERSION 1)
 target_include_directories(onnxgrad-train PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_link_libraries(onnxgrad-train PRIVATE $<BUILD_INTERFACE:onnxgrad_train>)
+target_link_libraries(onnxgrad-train PRIVATE $<BUILD_INTERFACE:onnxgrad_c_api>)
 
 # The tests and the fuzz target also use these two.
 add_library(train_command STATIC cli/train/examples.cc cli/train/find_runtime.cc)
@@ -23,7 +24,7 @@ set_target_properties(train-artifacts PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PRO
 
 # The time goes into onnxruntime, and apps care for size. Only these two loop over elements.
 if(NOT ONNXGRAD_SANITIZE)
-  foreach(target onnxgrad_checkpoint onnxgrad_train train_command train-artifacts)
+  foreach(target onnxgrad_checkpoint onnxgrad_train onnxgrad_c_api train_command train-artifacts)
     target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-Os>)
   endforeach()
   set_source_files_properties(train/buffer.cc checkpoint/finite.cc PROPERTIES

@@ -8,7 +8,7 @@ find_package(pybind11 3 CONFIG REQUIRED HINTS "${pybind11_hint}")
 file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cc)
 pybind11_add_module(_core NO_EXTRAS ${binding_sources})
 onnxgrad_compile_by_folder(_core)
-target_link_libraries(_core PRIVATE onnxgrad::onnxgrad)
+target_link_libraries(_core PRIVATE onnxgrad::onnxgrad onnxgrad_train)
 # The bindings are many templates and do no real work, so they are compiled for size.
 target_compile_options(_core PRIVATE $<$<CONFIG:Release>:-Os>)
 

@@ -22,21 +22,13 @@ absl::StatusOr<size_t> SizeOf(DType dtype, const Ints& dims) {
   return *size;
 }
 
-// Replaces each element by `change(element, index)`, with 16-bit floats as float32.
+// The type in which a tensor of T is computed with.
 template <typename T>
-void ChangeAll(const Buffer& buffer, Remainders& remainders, const auto& change) {
-  T* const elements = reinterpret_cast<T*>(buffer.data);
-  const size_t count = buffer.size / sizeof(T);
-  if constexpr (std::is_floating_point_v<T>) {
-    for (size_t i = 0; i < count; ++i) elements[i] = change(elements[i], i);
-  } else {
-    remainders.resize(count);
-    for (size_t i = 0; i < count; ++i) {
-      const float exact = change(static_cast<float>(elements[i]) + remainders[i], i);
-      elements[i] = T(exact);
-      remainders[i] = exact - static_cast<float>(elements[i]);
-    }
-  }
+using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+template <typename T>
+Eigen::Map<Eigen::ArrayX<T>> ElementsOf(const Buffer& buffer) {
+  return {reinterpret_cast<T*>(buffer.data), buffer.count()};
 }
 
 void VisitFloatType(DType dtype, const auto& visit) {
@@ -75,34 +67,65 @@ absl::StatusOr<Buffer> ReadIntoBuffer(const Tensor& tensor) {
   return buffer;
 }
 
+TensorData Buffer::view() const {
+  const Buffer host = OnHost(*this);
+  return {dtype, dims, {host.data, size}, host.owner};
+}
+
+Buffer OnHost(const Buffer& buffer) {
+  if (buffer.device == nullptr) return buffer;
+  const auto memory = std::make_shared<std::vector<char>>(buffer.size);
+  buffer.device->Read(memory->data());
+  return {buffer.dtype, buffer.dims, memory->data(), buffer.size, memory};
+}
+
 void Copy(const Buffer& from, const Buffer& to) {
-  if (to.size > 0) std::memmove(to.data, from.data, to.size);
+  const Buffer source = OnHost(from);
+  if (to.device != nullptr) {
+    to.device->Write(source.data);
+  } else if (to.size > 0 && to.data != source.data) {
+    std::memmove(to.data, source.data, to.size);
+  }
 }
 
-void Add(const Buffer& addend, const Buffer& total, Remainders& remainders) {
+void Combine(double total_factor, const Buffer& total, double addend_factor, const Buffer& addend,
+             const Buffer& result, Remainders& remainders) {
+  const Buffer first = OnHost(total);
+  const Buffer second = OnHost(addend);
+  const Buffer written = OnHost(result);
   VisitFloatType(total.dtype, [&]<typename T>(T) {
-    const T* const addends = reinterpret_cast<const T*>(addend.data);
-    ChangeAll<T>(total, remainders,
-                 [addends]<typename Wide>(Wide x, size_t i) { return x + Wide(addends[i]); });
+    const auto a = static_cast<Wide<T>>(total_factor);
+    const auto b = static_cast<Wide<T>>(addend_factor);
+    const T* const totals = reinterpret_cast<const T*>(first.data);
+    const T* const addends = reinterpret_cast<const T*>(second.data);
+    T* const results = reinterpret_cast<T*>(written.data);
+    constexpr bool kRounds = !std::is_floating_point_v<T>;
+    const size_t count = total.size / sizeof(T);
+    if (kRounds) remainders.resize(count);
+    for (size_t i = 0; i < count; ++i) {
+      Wide<T> exact = a * (static_cast<Wide<T>>(totals[i]) + (kRounds ? remainders[i] : 0));
+      if (addends != nullptr) exact += b * static_cast<Wide<T>>(addends[i]);
+      results[i] = T(exact);
+      if constexpr (kRounds) remainders[i] = exact - static_cast<float>(results[i]);
+    }
   });
+  Copy(written, result);
 }
 
-void Scale(double factor, const Buffer& total, Remainders& remainders) {
-  VisitFloatType(total.dtype, [&]<typename T>(T) {
-    ChangeAll<T>(total, remainders,
-                 [factor]<typename Wide>(Wide x, size_t) { return x * Wide(factor); });
-  });
-}
-
-bool HasFiniteNorm(const Buffer& buffer) {
-  bool is_finite = true;
-  VisitFloatType(buffer.dtype, [&]<typename T>(T) {
-    using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
-    const Eigen::Map<const Eigen::VectorX<T>> elements(reinterpret_cast<const T*>(buffer.data),
-                                                       buffer.count());
-    is_finite = std::isfinite(elements.template cast<Wide>().squaredNorm());
-  });
-  return is_finite;
+double JointNorm(const Buffers& buffers) {
+  constexpr Eigen::Index kPiece = 1 << 14;  // Keeps the sums in float32 accurate.
+  double squares = 0;
+  for (const auto& [name, buffer] : buffers) {
+    const Buffer host = OnHost(buffer);
+    VisitFloatType(host.dtype, [&]<typename T>(T) {
+      const auto elements = ElementsOf<T>(host);
+      for (Eigen::Index at = 0; at < elements.size(); at += kPiece) {
+        const auto piece = elements.segment(at, std::min(kPiece, elements.size() - at));
+        squares += piece.template cast<Wide<T>>().square().sum();
+      }
+    });
+  }
+  return std::sqrt(squares);
 }
 
 bool Fits(const Type& given, const Type& declared) {

@@ -1,10 +1,12 @@
-// Tensors in main memory, which keep their address from step to step.
+// Tensors that keep their address from step to step.
 
 #ifndef ONNXGRAD_TRAIN_BUFFER_H_
 #define ONNXGRAD_TRAIN_BUFFER_H_
 
 #include <cstddef>
+#include <map>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -13,17 +15,26 @@
 
 namespace onnxgrad::train {
 
+// Memory that only the runtime can address, such as a GPU's.
+class DeviceMemory {
+ public:
+  virtual ~DeviceMemory() = default;
+  virtual void Read(char* into) const = 0;
+  virtual void Write(const char* from) = 0;
+};
+
 // Copies share the memory.
 struct Buffer {
   DType dtype = DType::kUndefined;
   Ints dims;
   char* data = nullptr;
-  size_t size = 0;              // In bytes.
-  std::shared_ptr<void> owner;  // Null if the memory is borrowed.
+  size_t size = 0;                       // In bytes.
+  std::shared_ptr<void> owner;           // Null if the memory is borrowed.
+  std::shared_ptr<DeviceMemory> device;  // If set, `data` is null.
 
   int64_t count() const { return *ElementCount(dims); }
   Type type() const { return TypeOf(Tensor{dtype, dims}); }
-  TensorData view() const { return {dtype, dims, {data, size}}; }
+  TensorData view() const;  // Of a copy, if the buffer lies on a device.
 
   // The one element of a scalar.
   template <typename T>
@@ -31,6 +42,9 @@ struct Buffer {
     return *reinterpret_cast<T*>(data);
   }
 };
+
+// By the names of the ports or parameters that they belong to.
+using Buffers = std::map<std::string, Buffer>;
 
 // Refuses what is no dense tensor of numbers.
 absl::StatusOr<Buffer> Borrow(DType dtype, Ints dims, void* data);
@@ -40,17 +54,23 @@ absl::StatusOr<Buffer> Zeros(DType dtype, Ints dims);
 
 absl::StatusOr<Buffer> ReadIntoBuffer(const Tensor& tensor);
 
-// This and Add take buffers of one size and type.
+// The buffer itself, or a copy of it in main memory.
+Buffer OnHost(const Buffer& buffer);
+
+// This and Combine take buffers of one size and type.
 void Copy(const Buffer& from, const Buffer& to);
 
 // What rounding has cut off each element of a 16-bit total. Without it, a sum stalls after some
 // steps. Empty stands for zeros.
 using Remainders = std::vector<float>;
-void Add(const Buffer& addend, const Buffer& total, Remainders& remainders);
-void Scale(double factor, const Buffer& total, Remainders& remainders);
 
-// False if an element is NaN or infinite, or so large that an optimizer's square of it would be.
-bool HasFiniteNorm(const Buffer& buffer);
+// Writes `total_factor * total + addend_factor * addend` into `result`, which may be either. An
+// empty `addend` counts as zeros. `remainders` are those of `total`, and become those of `result`.
+void Combine(double total_factor, const Buffer& total, double addend_factor, const Buffer& addend,
+             const Buffer& result, Remainders& remainders);
+
+// The L2 norm of all of them together. It is infinite where an optimizer's squares would be.
+double JointNorm(const Buffers& buffers);
 
 // Whether a tensor of the type `given`, whose dims are numbers, is one of the type `declared`.
 bool Fits(const Type& given, const Type& declared);

@@ -6,7 +6,9 @@
 #include <numbers>
 
 #include "base/dim.h"
+#include "base/status.h"
 #include "onnxgrad/runtime.h"
+#include "train/ports.h"
 
 namespace onnxgrad::train {
 namespace {
@@ -25,19 +27,21 @@ bool IsZeroMomentum(const Buffers& held) {
 }
 
 // What the optimizer model keeps for one parameter: `held` where that fits, or zeros at the start.
-absl::StatusOr<Buffers> StateFor(const std::string& parameter, Buffers held,
+absl::StatusOr<Buffers> StateFor(Backend& backend, const std::string& parameter, Buffers held,
                                  const std::vector<const PortInfo*>& wanted, int64_t steps) {
   if (wanted.empty() && IsZeroMomentum(held)) held.clear();
   const bool is_fresh = held.empty() && steps == 0;
   bool fits = true;
   Buffers state;
   for (const PortInfo* port : wanted) {
+    const std::optional<Ints> dims = StaticDims(port->type.shape);
     if (const auto found = held.extract(port->state)) {
       fits &= Fits(found.mapped().type(), port->type);
       state[port->state] = found.mapped();
     } else {
-      fits &= is_fresh || IsOptionalState(port->state);
-      ASSIGN_OR_RETURN(state[port->state], Zeros(port->type.dtype, *StaticDims(port->type.shape)));
+      fits &= dims && (is_fresh || IsOptionalState(port->state));
+      ASSIGN_OR_RETURN(state[port->state],
+                       backend.Allocate(port->type.dtype, dims.value_or(Ints())));
     }
   }
   std::erase_if(held, [](const auto& entry) { return IsOptionalState(entry.first); });
@@ -47,91 +51,93 @@ absl::StatusOr<Buffers> StateFor(const std::string& parameter, Buffers held,
       "To change optimizers, save the checkpoint without optimizer state, and load that.");
 }
 
-absl::Status Stray(const std::string& name) {
-  return Refusal("the optimizer model is not the one for this training model: only one of the two ",
-                 "has ", Quote(name), ". Copy or generate the whole set again.");
+absl::Status OfAnotherSet(const std::string& name) {
+  return Refusal("this is not the optimizer model of the training model: the two differ in ",
+                 Quote(name), ". Copy or generate the whole set again.");
 }
 
 }  // namespace
 
-bool AllFinite(const Buffers& buffers) {
-  return std::ranges::all_of(buffers,
-                             [](const auto& entry) { return HasFiniteNorm(entry.second); });
-}
-
-double Schedule::RateAfter(int64_t steps) const {
-  const auto ratio = [](int64_t a, int64_t b) { return static_cast<double>(a) / b; };
-  if (steps < warmup_steps) return peak * ratio(steps, warmup_steps);
-  const double left = ratio(std::max<int64_t>(0, total_steps - steps),
-                            std::max<int64_t>(1, total_steps - warmup_steps));
-  return peak * (decay == Decay::kLinear ? left : (1 - std::cos(std::numbers::pi * left)) / 2);
-}
-
-absl::StatusOr<Optimizer> Optimizer::Create(Model model, State& state, const Buffers& gradients,
-                                            const std::optional<LossScale>& loss_scale) {
-  const OptimizerProgress progress =
+absl::Status Optimizer::Open() {
+  State& state = session_.state();
+  const Buffers& gradients = session_.gradients().sums();
+  const Signature& signature = model_->signature();
+  const OptimizerProgress start =
       state.progress.value_or(OptimizerProgress{0, kDefaultLearningRate});
-  const Manifest::ModelInfo& info = model.info();
-  for (const auto* ports : {&info.inputs, &info.outputs}) {
-    if (const auto others = AppPorts(*ports); !others.empty()) return Stray(others[0]->name);
-  }
   std::map<std::string, std::vector<const PortInfo*>> wanted;  // For each updated parameter.
-  for (const PortInfo& port : info.outputs) {
+  for (const PortInfo& port : signature.outputs) {
     if (port.role == Role::kNextParameter) wanted.try_emplace(port.of);
-    if (port.role == Role::kNextOptimizerState) wanted[port.of].push_back(&port);
+    if (port.role == Role::kGradientNorm) {
+      ASSIGN_OR_RETURN(norm_, Zeros(DType::kFloat32, {}));
+    }
   }
-  std::map<std::string, Buffers> states;
+  for (const PortInfo& port : signature.inputs) {
+    if (port.role == Role::kOptimizerState) wanted[port.of].push_back(&port);
+  }
   for (const auto& [name, gradient] : gradients) {
-    if (!wanted.contains(name)) return Stray(name);
-    ASSIGN_OR_RETURN(states[name], StateFor(name, state.parameters.at(name).optimizer_state,
-                                            wanted[name], progress.step));
+    if (!wanted.contains(name)) return OfAnotherSet(name);
+    ASSIGN_OR_RETURN(states_[name],
+                     StateFor(session_.backend(), name, state.parameters.at(name).optimizer_state,
+                              wanted[name], start.step));
   }
-
-  if (loss_scale) {
-    Buffer& held = states[loss_scale->first][kLossScaleState];
-    if (held.size != loss_scale->second.size) return Stray(kLossScaleState);
-    Copy(held, loss_scale->second);
-    held = loss_scale->second;
+  for (const auto& [name, shared] : session_.loss_scale()) {
+    Buffer& own = states_[name][kLossScaleState];
+    if (!Fits(own.type(), shared.type())) return OfAnotherSet(kLossScaleState);
+    Copy(std::exchange(own, shared), shared);
   }
-  const bool skips_by_itself =
-      std::ranges::count(info.outputs, Role::kGradientNorm, &PortInfo::role) > 0;
+  ASSIGN_OR_RETURN(rate_, Zeros(DType::kFloat32, {}));
+  ASSIGN_OR_RETURN(step_, Zeros(DType::kInt64, {}));
+  ASSIGN_OR_RETURN(runners_[&gradients], Bind(gradients));
+  for (const auto& [name, buffers] : states_) state.parameters.at(name).optimizer_state = buffers;
+  state.progress = start;
+  return absl::OkStatus();
+}
 
-  Optimizer optimizer(std::move(model), state);
-  if (!skips_by_itself) optimizer.unguarded_gradients_ = gradients;
-  ASSIGN_OR_RETURN(optimizer.rate_, Zeros(DType::kFloat32, {}));
-  ASSIGN_OR_RETURN(optimizer.step_, Zeros(DType::kInt64, {}));
-  ASSIGN_OR_RETURN(optimizer.norm_, Zeros(DType::kFloat32, {}));
+absl::StatusOr<Runner> Optimizer::Bind(const Buffers& gradients) const {
   // Each result shares its input's buffer: generation checks that the model is safe in place.
-  RETURN_IF_ERROR(optimizer.model_.Bind([&](const PortInfo& port) -> absl::StatusOr<Buffer> {
+  const auto find = [&](const PortInfo& port) -> std::optional<Buffer> {
     using enum Role;
-    if (port.role == kLearningRate) return optimizer.rate_;
-    if (port.role == kStep) return optimizer.step_;
-    if (port.role == kGradientNorm) return optimizer.norm_;
-    if (!gradients.contains(port.of)) return Stray(port.name);
+    if (port.role == kLearningRate) return rate_;
+    if (port.role == kStep) return step_;
+    if (port.role == kGradientNorm) return norm_;
+    if (BelongsToApp(port.role) || !gradients.contains(port.of)) return std::nullopt;
     if (port.role == kGradient) return gradients.at(port.of);
     if (port.role == kParameter || port.role == kNextParameter)
-      return state.parameters.at(port.of).data;
-    if (!states[port.of].contains(port.state)) return Stray(port.name);
-    return states[port.of][port.state];
-  }));
-  for (auto& [name, buffers] : states) state.parameters.at(name).optimizer_state = buffers;
-  state.progress = progress;
-  return optimizer;
+      return session_.state().parameters.at(port.of).data;
+    const Buffers& state = states_.at(port.of);
+    return state.contains(port.state) ? std::optional(state.at(port.state)) : std::nullopt;
+  };
+  Buffers buffers;
+  for (const auto* ports : {&model_->signature().inputs, &model_->signature().outputs}) {
+    for (const PortInfo& port : *ports) {
+      const std::optional<Buffer> buffer = find(port);
+      if (!buffer || !Fits(buffer->type(), port.type)) return OfAnotherSet(port.name);
+      buffers[port.name] = *buffer;
+    }
+  }
+  return model_->Bind(buffers);
 }
 
-absl::Status Optimizer::Step() {
-  OptimizerProgress& progress = *state_->progress;
-  rate_.As<float>() = progress.learning_rate;
-  step_.As<int64_t>() = progress.step + 1;
-  bool is_taken = AllFinite(unguarded_gradients_);
-  if (is_taken) {
-    state_->is_torn = true;
-    RETURN_IF_ERROR(model_.Run(nullptr, {}).status());
-    state_->is_torn = false;
-    is_taken = std::isfinite(norm_.As<float>());
+absl::Status Optimizer::Step(double gradient_scale) {
+  State& state = session_.state();
+  RETURN_IF_ERROR(state.CheckWhole());
+  ASSIGN_OR_RETURN(const Buffers* gradients, session_.gradients().Take(gradient_scale));
+  if (!runners_.contains(gradients)) {
+    ASSIGN_OR_RETURN(const Runner runner, Bind(*gradients));
+    runners_[gradients] = runner;
   }
-  if (is_taken) ++progress.step;
-  skipped_in_a_row_ = is_taken ? 0 : skipped_in_a_row_ + 1;
+  rate_.As<float>() = progress().learning_rate;
+  step_.As<int64_t>() = progress().step + 1;
+  double norm = model_skips() ? 0 : JointNorm(*gradients);
+  if (std::isfinite(norm)) {
+    const absl::Status updated = runners_.at(gradients)(nullptr);
+    state.is_torn = !updated.ok();
+    RETURN_IF_ERROR(updated);
+    if (norm_) norm = norm_->As<float>();
+  }
+  gradient_norm_ = norm;
+  if (std::isfinite(norm)) ++progress().step;
+  skipped_in_a_row_ = std::isfinite(norm) ? 0 : skipped_in_a_row_ + 1;
   if (skipped_in_a_row_ < kMostSkippedSteps) return absl::OkStatus();
   return Refusal("the gradients of the last ", skipped_in_a_row_,
                  " steps were not finite, so those ",
@@ -142,8 +148,21 @@ absl::Status Optimizer::Step() {
 absl::Status Optimizer::SetLearningRate(double rate) {
   if (!(std::abs(rate) <= std::numeric_limits<float>::max()))
     return BadOption("the learning rate must be finite, not ", rate, ".");
-  state_->progress->learning_rate = static_cast<float>(rate);
+  progress().learning_rate = static_cast<float>(rate);
   return absl::OkStatus();
+}
+
+absl::Status Optimizer::Follow(const Schedule& schedule) {
+  const auto [decay, warmup, total, peak] = schedule;
+  if (warmup < 0 || total < 0)
+    return BadOption("warmup_step_count and total_step_count cannot be negative.");
+  const auto ratio = [](int64_t a, int64_t b) { return static_cast<double>(a) / b; };
+  const int64_t steps = progress().step;
+  if (steps < warmup) return SetLearningRate(peak * ratio(steps, warmup));
+  const double left =
+      ratio(std::max<int64_t>(0, total - steps), std::max<int64_t>(1, total - warmup));
+  const bool is_linear = decay == Schedule::Decay::kLinear;
+  return SetLearningRate(peak * (is_linear ? left : (1 - std::cos(std::numbers::pi * left)) / 2));
 }
 
 }  // namespace onnxgrad::train

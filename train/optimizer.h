@@ -1,31 +1,20 @@
-// Runs the optimizer model on a state's parameters, and sets its learning rate.
+// Runs the optimizer model on a session's gradients, and sets its learning rate.
 
 #ifndef ONNXGRAD_TRAIN_OPTIMIZER_H_
 #define ONNXGRAD_TRAIN_OPTIMIZER_H_
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
-#include <string>
-#include <utility>
 
-#include "train/model.h"
-#include "train/state.h"
+#include "train/session.h"
 
 namespace onnxgrad::train {
 
-// By the names of the parameters that they belong to.
-using Buffers = std::map<std::string, Buffer>;
-bool AllFinite(const Buffers& buffers);
-
-// The state of a dynamic loss scale, which the training model reads, and the parameter that it is
-// saved with.
-using LossScale = std::pair<std::string, Buffer>;
-
+// From 0 up to `peak` during the warm-up, and down to 0 at the total.
 struct Schedule {
   enum class Decay : uint8_t { kLinear, kCosine };
-
-  double RateAfter(int64_t steps) const;
 
   Decay decay = Decay::kLinear;
   int64_t warmup_steps = 0;
@@ -35,25 +24,39 @@ struct Schedule {
 
 class Optimizer {
  public:
-  // Goes on from the state's own optimizer state, and adds what that lacks. If it fails, the state
-  // is as it was. The state must have a parameter for each gradient, and outlive the result.
-  static absl::StatusOr<Optimizer> Create(Model model, State& state, const Buffers& gradients,
-                                          const std::optional<LossScale>& loss_scale);
+  // `session` must outlive this object.
+  Optimizer(Session& session, std::unique_ptr<Model> model)
+      : session_(session), model_(std::move(model)) {}
+
+  // Comes first. Goes on from the state's own optimizer state, and adds what that lacks. If it
+  // fails, the state is as it was.
+  absl::Status Open();
 
   // Skips gradients that are not finite, and fails after a run of such steps.
-  absl::Status Step();
+  absl::Status Step(double gradient_scale);
+
+  // In the last step, after scaling and before clipping.
+  std::optional<double> gradient_norm() const { return gradient_norm_; }
+  bool model_skips() const { return norm_.has_value(); }
+
   absl::Status SetLearningRate(double rate);
-  float learning_rate() const { return state_->progress->learning_rate; }
+  float learning_rate() const { return progress().learning_rate; }
+
+  // Sets the rate that the schedule has after the state's count of steps.
+  absl::Status Follow(const Schedule& schedule);
 
  private:
-  Optimizer(Model model, State& state) : model_(std::move(model)), state_(&state) {}
+  OptimizerProgress& progress() const { return *session_.state().progress; }
+  absl::StatusOr<Runner> Bind(const Buffers& gradients) const;
 
-  Model model_;
-  State* state_;
+  Session& session_;
+  std::unique_ptr<Model> model_;
+  std::map<std::string, Buffers> states_;
+  std::map<const Buffers*, Runner> runners_;  // By the gradients that they read.
   Buffer rate_;
   Buffer step_;
-  Buffer norm_;  // Stays 0 unless the model skips steps whose gradients are not finite.
-  Buffers unguarded_gradients_;  // Empty if it does.
+  std::optional<Buffer> norm_;  // If the model skips bad steps itself.
+  std::optional<double> gradient_norm_;
   int skipped_in_a_row_ = 0;
 };
 

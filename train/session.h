@@ -1,84 +1,81 @@
-// Trains a state with the models of one set. onnxgrad/train.h says what each call does.
+// Runs the training, eval and prediction models of one set on a state.
 
 #ifndef ONNXGRAD_TRAIN_SESSION_H_
 #define ONNXGRAD_TRAIN_SESSION_H_
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
-#include <set>
 #include <string>
 #include <vector>
 
-#include "train/optimizer.h"
+#include "train/gradients.h"
+#include "train/state.h"
 
 namespace onnxgrad::train {
 
-// The caller holds the state's mutex during each call but Cancel.
 class Session {
  public:
-  Session(Runtime runtime, std::shared_ptr<State> state, SetFiles files)
-      : runtime_(std::move(runtime)), state_(std::move(state)), files_(std::move(files)) {}
+  Session(std::shared_ptr<Backend> backend, std::shared_ptr<State> state)
+      : backend_(std::move(backend)), state_(std::move(state)) {}
 
-  // Comes first. If it fails, the state is as it was.
-  absl::Status Open(const OrtSessionOptions* options);
+  // Comes first. If it fails, the state has the values that it had.
+  absl::Status Open();
 
+  Backend& backend() const { return *backend_; }
   State& state() const { return *state_; }
-  const SetFiles& files() const { return files_; }
+  Gradients& gradients() const { return *gradients_; }
   const std::vector<std::string>& warnings() const { return warnings_; }
 
-  absl::StatusOr<Outputs> TrainStep(Inputs inputs);
-  absl::StatusOr<Outputs> Infer(const std::string& kind, Inputs inputs);  // "eval" or "prediction".
-  absl::Status Cancel();
+  // The state of a dynamic loss scale, by the parameter that it is saved with. Empty without one.
+  const Buffers& loss_scale() const { return loss_scale_; }
 
-  absl::Status OptimizerStep(double gradient_scale);
-  void LazyResetGrad() { overwrites_gradients_ = true, has_new_gradients_ = false; }
-  absl::StatusOr<const Buffer*> Gradient(const std::string& name) const;
+  // A step that fails changes nothing.
+  absl::Status TrainStep(Batch& batch);
+  absl::Status Infer(const std::string& kind, Batch& batch);  // "eval" or "prediction".
 
-  absl::StatusOr<Optimizer*> optimizer();
-  absl::Status RegisterSchedule(const Schedule& schedule);
-  absl::Status SchedulerStep();
+  // Opens the model if need be. Only those who use one pay for its session.
+  absl::StatusOr<const Signature*> SignatureOf(const std::string& kind);
+
+  // Noise and Dropout follow from this number and from the count of train steps in the state.
+  void SetSeed(int64_t seed) { state_->properties[kSeedProperty] = seed; }
 
   // In the order of the training model's inputs.
-  std::vector<Buffer> Parameters(bool trainable_only) const;
-  int64_t ParametersSize(bool trainable_only) const;
-  absl::StatusOr<DType> ParametersType(bool trainable_only) const;
-
-  // Calls `copy` with each parameter and its part of `flat`.
-  absl::Status ForEachPart(const Buffer& flat, bool trainable_only,
-                           void (*copy)(const Buffer& parameter, const Buffer& part)) const;
+  std::vector<std::string> ParameterNames(bool trainable_only) const;
 
  private:
-  absl::StatusOr<Model> OpenModel(const std::string& kind) const;
-  absl::StatusOr<Buffer> Stored(const PortInfo& port) const;
-  absl::Status CheckFit(const std::set<std::string>& used);
-  absl::Status BindTraining(const Buffers& gradients);
-  absl::StatusOr<Outputs> Run(const Model& model, Inputs inputs);
+  static constexpr char kSeedProperty[] = "onnxgrad.seed";
+  static constexpr char kDrawsProperty[] = "onnxgrad.draws";
 
-  Runtime runtime_;
+  struct BoundModel {
+    std::unique_ptr<Model> model;
+    Runner run;
+  };
+
+  // The checkpoint's tensors that the model takes, by its ports. Allocates those of a nominal one.
+  absl::StatusOr<Buffers> StoredInputs(const Model& model);
+  absl::Status CheckFit(const Buffers& used, const std::string& origin);
+  absl::Status AllocateOutputs();
+  absl::Status OpenWeigher();
+  absl::StatusOr<Runner> BindTraining(const Buffers& gradients) const;
+  int64_t IntProperty(const char* name) const;
+
+  std::shared_ptr<Backend> backend_;
   std::shared_ptr<State> state_;
-  SetFiles files_;
-  Owned<OrtSessionOptions> options_{nullptr, nullptr};
   std::vector<std::string> warnings_;
+  std::string origin_;
 
-  std::optional<Model> training_;
-  std::map<std::string, Model> inference_;  // Only those who use one pay for its session.
-  std::optional<Optimizer> optimizer_;
-  std::optional<Schedule> schedule_;
-  std::optional<LossScale> loss_scale_;
+  BoundModel training_;
+  Runner run_into_spare_;  // For the batches that add to the first.
+  std::map<std::string, BoundModel> inference_;
+  BoundModel weigher_;  // Gives a batch's weight; see kWeigherKey.
 
-  Buffers gradients_;
-  Buffers addends_;          // A second set, for the steps that add to the first.
+  Buffers training_inputs_;  // By port.
+  std::unique_ptr<Gradients> gradients_;
   Buffers next_statistics_;  // A step may still read a statistic while it writes the next.
-  std::map<std::string, Remainders> remainders_;
-  const Buffers* bound_gradients_ = nullptr;
-  bool overwrites_gradients_ = true;
-  bool has_new_gradients_ = false;
-
-  std::mutex cancel_mutex_;
-  bool is_cancelled_ = false;
-  Owned<OrtRunOptions> run_options_{nullptr, nullptr};
+  Buffers loss_scale_;
+  Buffer weight_;
+  std::optional<Buffer> noise_key_;
 };
 
 }  // namespace onnxgrad::train

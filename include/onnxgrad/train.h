@@ -3,7 +3,8 @@
 //
 // - Releases only add to this interface: no function, struct or number changes.
 // - A function that returns a status returns NULL if it succeeds. Else its results are not set.
-// - Texts are UTF-8. Only a pointer that says so may be NULL, and what is released.
+// - Texts are UTF-8. Pointers must not be NULL unless their comment allows it. The Release
+//   functions accept NULL.
 // - Any thread may call. Calls on one state and on its sessions wait for each other.
 // - Runtimes, states and sessions may be released in any order, once no call is using them.
 
@@ -60,6 +61,12 @@ OnnxgradStatus* OnnxgradUseRuntime(const struct OrtApi* api, const struct OrtEnv
 // lasts as long as the runtime.
 OnnxgradStatus* OnnxgradLoadRuntime(const char* library, int32_t threads,
                                     OnnxgradRuntime** runtime);
+
+// Makes the sessions that are created afterwards prefer an execution provider, by a name that
+// onnxruntime's SessionOptionsAppendExecutionProvider takes, such as "XNNPACK" or "CoreML".
+OnnxgradStatus* OnnxgradAddProvider(OnnxgradRuntime* runtime, const char* name,
+                                    const char* const* keys, const char* const* values,
+                                    size_t option_count);
 void OnnxgradReleaseRuntime(OnnxgradRuntime* runtime);
 
 // Tensors ----------------------------------------------------------------------------------------
@@ -93,6 +100,11 @@ OnnxgradStatus* OnnxgradLoadCheckpointFromBuffer(const void* data, size_t size,
 // Writes safetensors. Whatever stops it, `path` holds the earlier checkpoint or this one.
 OnnxgradStatus* OnnxgradSaveCheckpoint(const OnnxgradState* state, const char* path,
                                        int32_t include_optimizer_state);
+
+// The same into memory. With `data` NULL and `capacity` 0, it only tells the `size`.
+OnnxgradStatus* OnnxgradSaveCheckpointToBuffer(const OnnxgradState* state,
+                                               int32_t include_optimizer_state, void* data,
+                                               size_t capacity, size_t* size);
 void OnnxgradReleaseState(OnnxgradState* state);
 
 // The number of updates that the optimizer has made.
@@ -171,10 +183,18 @@ OnnxgradStatus* OnnxgradPredict(OnnxgradSession* session, size_t input_count,
 // It never waits. An optimizer step is not cancelled, so that no update is left half done.
 OnnxgradStatus* OnnxgradCancel(OnnxgradSession* session);
 
-// Multiplies the gradients by `grad_scale`, and updates the parameters. It needs a train step since
-// the last update or reset. Gradients that are not finite change nothing, not even the count of
-// steps, and the tenth such step in a row fails.
+// Noise and Dropout follow from this seed, which starts as 0, and from the count of train steps.
+// The checkpoint keeps both.
+OnnxgradStatus* OnnxgradSetSeed(OnnxgradSession* session, int64_t seed);
+
+// Updates the parameters with `grad_scale` times the gradients. 1/n after n train steps gives the
+// update of one large batch. It needs a train step since the last update or reset. Gradients that
+// are not finite change nothing, not even the count of steps, and the tenth such step in a row
+// fails.
 OnnxgradStatus* OnnxgradOptimizerStep(OnnxgradSession* session, double grad_scale);
+
+// The gradients' L2 norm in the last optimizer step, after scaling and before clipping.
+OnnxgradStatus* OnnxgradGetGradientNorm(const OnnxgradSession* session, double* norm);
 OnnxgradStatus* OnnxgradLazyResetGrad(OnnxgradSession* session);
 OnnxgradStatus* OnnxgradGetGradient(const OnnxgradSession* session, const char* name,
                                     OnnxgradTensor* view);

@@ -22,6 +22,7 @@ void BindGeneration(py::module_& module);
 void BindCheckpoint(py::module_& module);
 void BindManifest(py::module_& module);
 void BindTrainedModels(py::module_& module);
+void BindTrainer(py::module_& module);
 
 // Calls a rule written in Python, and throws what it raises. Needs the GIL.
 Grads CallRule(py::handle rule, Backward& node);

@@ -89,18 +89,7 @@ void BindCheckpoint(py::module_& module) {
       .def_readwrite("origin", &CheckpointState::origin);
 
   module.attr("ORIGIN_KEY") = std::string(kOriginKey);
-  module.def("check_origin", [](const CheckpointState& state, const std::string& model_origin,
-                                const std::set<std::string>& used) {
-    const auto warnings = CheckOrigin(state, model_origin, used);
-    if (!warnings.ok()) Raise(warnings.status());
-    return Reworded(*warnings);
-  });
   module.def("load_checkpoint", &Load);
-  module.def("load_checkpoint_from_bytes", [](const py::bytes& content) {
-    absl::StatusOr<CheckpointState> state = LoadCheckpointFromBytes(content);
-    if (!state.ok()) Raise(state.status());
-    return *std::move(state);
-  });
   module.def("serialize_checkpoint", [](const CheckpointState& state) {
     const absl::StatusOr<std::string> content = SerializeCheckpoint(state);
     if (!content.ok()) Raise(content.status());

@@ -10,7 +10,7 @@
 namespace onnxgrad::python {
 namespace {
 
-using Names = std::vector<std::string>;
+using Ports = std::vector<std::pair<std::string, Type>>;
 
 Manifest Read(const std::filesystem::path& path) {
   absl::StatusOr<Manifest> manifest = ReadManifest(path);
@@ -19,10 +19,10 @@ Manifest Read(const std::filesystem::path& path) {
 }
 
 Signature WithRoles(const std::string& recorded, const std::set<std::string>& stored,
-                    const Names& inputs, const Names& outputs) {
+                    const Ports& inputs, const Ports& outputs) {
   Signature signature;
-  for (const std::string& name : inputs) signature.inputs.push_back({name});
-  for (const std::string& name : outputs) signature.outputs.push_back({name});
+  for (const auto& [name, type] : inputs) signature.inputs.push_back({name, type});
+  for (const auto& [name, type] : outputs) signature.outputs.push_back({name, type});
   if (const absl::Status status = AssignRoles(recorded, stored, signature); !status.ok())
     Raise(status);
   return signature;
@@ -93,9 +93,6 @@ void BindManifest(py::module_& module) {
   module.attr("SESSION_SWITCHES") =
       std::vector<std::string>(kSessionSwitches.begin(), kSessionSwitches.end());
   module.attr("RECOMPUTE_SWITCH") = std::string(kRecomputeSwitch);
-  module.attr("MOST_SKIPPED_STEPS") = kMostSkippedSteps;
-  module.attr("LOSS_SCALE_STATE") = kLossScaleState;
-  module.attr("REMAINDER_STATE") = kRemainderState;
   module.attr("ROLES_KEY") = std::string(kRolesKey);
 }
 

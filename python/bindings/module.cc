@@ -64,6 +64,7 @@ void BindTypes(py::module_& module) {
   py::class_<Dim>(module, "Dim")
       .def(py::init<>())
       .def(py::init<int64_t>())
+      .def_static("Symbol", [](const std::string& name) { return Dim::Symbol(name); })
       .def("is_unknown", [](const Dim& dim) { return dim.is_unknown(); })
       .def("constant", [](const Dim& dim) { return dim.constant(); })
       .def("Is", [](const Dim& dim, int64_t size) { return dim.Is(size); })
@@ -102,4 +103,5 @@ PYBIND11_MODULE(_core, module) {
   onnxgrad::python::BindCheckpoint(module);
   onnxgrad::python::BindManifest(module);
   onnxgrad::python::BindTrainedModels(module);
+  onnxgrad::python::BindTrainer(module);
 }

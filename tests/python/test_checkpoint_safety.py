@@ -111,7 +111,9 @@ def test_another_optimizers_state_is_refused(target, first, second, tmp_path):
         Optimizer(other.path("optimizer"), Module(other.path("training"), state))
     CheckpointState.save_checkpoint(state, checkpoint)
     state = CheckpointState.load_checkpoint(checkpoint)
-    Optimizer(other.path("optimizer"), Module(other.path("training"), state)).step()
+    module = Module(other.path("training"), state)
+    module(**MLP_FEEDS)
+    Optimizer(other.path("optimizer"), module).step()
 
 
 def test_a_checkpoint_serves_the_other_target_and_other_options(target, tmp_path):

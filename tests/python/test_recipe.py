@@ -203,7 +203,7 @@ def test_a_step_on_old_gradients_is_refused(artifacts):
     take_steps(module, optimizer, MLP_FEEDS, 1)
     state.parameters["B1"].grad = np.ones(4, "f")
     optimizer.step()
-    with pytest.raises(errors.Error, match="since lazy_reset_grad"):
+    with pytest.raises(errors.Error, match="no new gradients"):
         optimizer.step()
 
 

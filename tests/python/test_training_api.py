@@ -105,7 +105,7 @@ def test_kinds_of_input(artifacts):
     x, y = map(OrtValue.ortvalue_from_numpy, BATCH)
     assert_close(module(x, y).numpy(), mlp_loss())
     assert_close(module(np.asfortranarray(BATCH[0]), y), mlp_loss())
-    with pytest.raises(errors.Error, match=r"x: tensor\(float\).*given float64\[5, 3\]"):
+    with pytest.raises(errors.Error, match=r"'x' must be float32\[batch, 3\], but is float64"):
         module(BATCH[0].astype(np.float64), y)
     with pytest.raises(TypeError, match="takes 2 inputs but got 1"):
         module(x)
@@ -259,7 +259,7 @@ def test_a_save_killed_between_its_two_files_leaves_the_earlier_checkpoint(tmp_p
     folder = generate(build_wide(), tmp_path, "--loss", "mse", target="ort").folder
     stored = _core.load_checkpoint(folder / "checkpoint")
     _core.save_checkpoint(stored, tmp_path / "saved", inline_limit=0)
-    expected = values_of(CheckpointState(stored))
+    expected = values_of(CheckpointState.load_checkpoint(folder / "checkpoint"))
     aside = tmp_path / ".onnxgrad-staging" / "old"
     aside.mkdir(parents=True)
     for name in ("saved", "saved.data"):

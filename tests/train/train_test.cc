@@ -215,7 +215,7 @@ TEST_F(Trainer, ACancelledStepChangesNothing) {
 TEST_F(Trainer, RefusesCallsOutOfOrder) {
   TrainingSession session = Open();
   const std::string before = Saved(state());
-  EXPECT_ERROR(session.OptimizerStep(), kOnnxgradFailedPrecondition, "Call TrainStep");
+  EXPECT_ERROR(session.OptimizerStep(), kOnnxgradFailedPrecondition, "no new gradients");
   EXPECT_ERROR(session.GetGradient("gain"), kOnnxgradFailedPrecondition, "Call TrainStep");
   EXPECT_ERROR(session.SchedulerStep(), kOnnxgradFailedPrecondition, "RegisterLinearLRScheduler");
   EXPECT_ERROR(session.Predict({}), kOnnxgradFailedPrecondition, "no prediction model", "Generate");

@@ -1,6 +1,5 @@
-"""Tensors that keep their address, so that sessions can stay bound to them from step to step."""
+"""The trainer's buffers as arrays and OrtValues, in main memory or on a device."""
 
-import math
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,14 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 from numpy.typing import NDArray
-from onnxruntime import NodeArg, OrtValue
+from onnxruntime import OrtValue
 
 from onnxgrad import _core
 from onnxgrad.errors import OptionError
 
 Array = NDArray[Any]
-
-_CACHE_LINE = 64
 
 
 class Device(NamedTuple):
@@ -44,12 +41,6 @@ def element_type(dtype: np.dtype[Any]) -> int:
     return int(onnx.helper.np_dtype_to_tensor_dtype(dtype))
 
 
-def declared_type(value: NodeArg) -> np.dtype[Any]:
-    """For a session's input or output, whose type reads "tensor(float)"."""
-    name = value.type.removeprefix("tensor(").removesuffix(")")
-    return numpy_type(onnx.TensorProto.DataType.Value(name.upper()))
-
-
 def to_tensor_data(array: Array) -> _core.TensorData:
     """Borrows a contiguous array."""
     return _core.TensorData(element_type(array.dtype), array.shape, array.ravel().view(np.uint8))
@@ -62,54 +53,32 @@ def owning_value(array: Array, device: Device = CPU) -> OrtValue:
     return value
 
 
-class Buffer:
-    """An OrtValue of fixed type and shape, which starts as zeros."""
+class DeviceMemory:
+    """A tensor on a device, which starts as zeros."""
 
-    def __init__(self, shape: Sequence[int], dtype: np.dtype[Any], device: Device = CPU) -> None:
-        self.shape = tuple(shape)
-        self.dtype = dtype
-        self.size = math.prod(shape)
-        self._array: Array | None = None
-        memory = np.zeros(self.size * dtype.itemsize + _CACHE_LINE, np.uint8)
-        start = -memory.ctypes.data % _CACHE_LINE
-        array: Array = np.ndarray(self.shape, dtype, memory, start)
-        if device != CPU:
-            self.value = OrtValue.ortvalue_from_numpy(array, *device)
-        elif dtype.name == "bfloat16":  # Not one of numpy's own types.
-            self._array, self._bits = array, array.view(np.uint16)
-            self.value = OrtValue.ortvalue_from_numpy_with_onnx_type(
-                self._bits, element_type(dtype)
-            )
-        else:
-            self._array = array
-            self.value = OrtValue.ortvalue_from_numpy(array)
+    def __init__(self, dtype: _core.DType, dims: Sequence[int], device: Device) -> None:
+        self._dtype, self._dims = numpy_type(dtype), dims
+        self.value = owning_value(np.zeros(dims, self._dtype), device)
 
-    @classmethod
-    def holding(cls, array: Array, device: Device = CPU) -> "Buffer":
-        buffer = cls(array.shape, array.dtype, device)
-        buffer.write(array)
-        return buffer
+    def read(self) -> Array:
+        return np.array(self.value.numpy()).ravel().view(np.uint8)
 
-    @classmethod
-    def from_tensor_data(cls, data: _core.TensorData) -> "Buffer":
-        return cls.holding(
-            np.frombuffer(memoryview(data), numpy_type(data.dtype)).reshape(data.dims)
-        )
+    def write(self, content: memoryview) -> None:
+        self.value.update_inplace(np.frombuffer(content, self._dtype).reshape(self._dims))
 
-    def view(self) -> Array:
-        """The content, for reading at once. On the CPU it is no copy."""
-        return self.value.numpy() if self._array is None else self._array
 
-    def shared(self) -> Array:
-        """The content for the user. A copy is read-only, so that no change to it is lost."""
-        if self._array is not None:
-            return self._array.view()
-        copy = self.view()
-        copy.flags.writeable = False
-        return copy
+def as_array(buffer: _core.Buffer) -> Array:
+    """A view; or from a device a copy that is read-only, so that no change to it is lost."""
+    memory = buffer.device_memory
+    content = memoryview(buffer if memory is None else memory.read().tobytes())
+    return np.frombuffer(content, numpy_type(buffer.dtype)).reshape(buffer.dims)
 
-    def write(self, array: Array | float) -> None:
-        if self._array is None:
-            self.value.update_inplace(np.asarray(array, self.dtype, order="C"))
-        else:
-            self._array[...] = array
+
+def as_value(buffer: _core.Buffer) -> OrtValue:
+    """It shares the buffer's memory."""
+    if buffer.device_memory is not None:
+        return buffer.device_memory.value
+    array = as_array(buffer)
+    if array.dtype.name == "bfloat16":  # Not one of numpy's own types.
+        return OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), int(buffer.dtype))
+    return OrtValue.ortvalue_from_numpy(array)

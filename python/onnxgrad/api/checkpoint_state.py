@@ -2,22 +2,18 @@
 
 import numbers
 import warnings
+import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from onnxgrad import _core
 from onnxgrad._arguments import StrPath, as_path, choice, wrong_type
-from onnxgrad.api._buffer import (
-    CPU,
-    Device,
-    element_type,
-    to_tensor_data,
-)
+from onnxgrad.api._backend import Backend
+from onnxgrad.api._buffer import CPU, Device
 from onnxgrad.api._sources import Content
-from onnxgrad.api.parameters import Parameter, Parameters
+from onnxgrad.api.parameters import LatestGradients, Parameter, Parameters
 from onnxgrad.errors import CheckpointWarning, OptionError, UnknownKeyError
 
 Property = int | float | str
@@ -28,30 +24,30 @@ _FORMATS = {"ort": _core.CheckpointFormat.ort, "safetensors": _core.CheckpointFo
 class Properties:
     """The user's values that are saved with a checkpoint. Iterating gives (name, value) pairs."""
 
-    def __init__(self, values: dict[str, Property]) -> None:
-        self._by_name = values
+    def __init__(self, state: _core.State) -> None:
+        self._state = state
 
     def __getitem__(self, name: str) -> Property:
-        if name not in self._by_name:
+        if name not in self._state.properties:
             raise UnknownKeyError(f"the checkpoint has no property {name!r}")
-        return self._by_name[name]
+        return self._state.properties[name]
 
     def __setitem__(self, name: str, value: Property) -> None:
         if not isinstance(name, str):
             raise wrong_type("a property's name", "a str", name)
-        self._by_name[name] = _as_stored(name, value)
+        self._state.properties |= {name: _as_stored(name, value)}
 
     def __contains__(self, name: object) -> bool:
-        return name in self._by_name
+        return name in self._state.properties
 
     def __iter__(self) -> Iterator[tuple[str, Property]]:
-        return iter(self._by_name.items())
+        return iter(self._state.properties.items())
 
     def __len__(self) -> int:
-        return len(self._by_name)
+        return len(self._state.properties)
 
     def __repr__(self) -> str:
-        return repr(list(self._by_name))
+        return repr(list(self._state.properties))
 
 
 def _as_stored(name: str, value: Any) -> Property:
@@ -70,12 +66,6 @@ def _as_stored(name: str, value: Any) -> Property:
     raise wrong_type(f"the property {name!r}", "an int, a float or a str", value)
 
 
-@dataclass
-class OptimizerProgress:
-    step: int = 0  # The number of steps taken.
-    learning_rate: float = float(np.float32(0.001))
-
-
 class WarmStart(NamedTuple):
     """The names of the other checkpoint's tensors."""
 
@@ -86,28 +76,22 @@ class WarmStart(NamedTuple):
 class CheckpointState:
     """The state that a Module and its Optimizer train. Get one from `load_checkpoint`."""
 
-    def __init__(self, stored: _core.CheckpointState) -> None:
-        """Empties `stored`."""
-        self._format, self._origin = stored.format, stored.origin
+    def __init__(self, state: _core.State) -> None:
+        self._state = state
         self._device: Device | None = None  # The first Module decides.
-        self._properties = Properties(stored.properties)
-        self._progress = None
-        if stored.optimizer is not None:
-            self._progress = OptimizerProgress(
-                stored.optimizer.step, stored.optimizer.learning_rate
-            )
-        # One at a time, so that the weights are never in memory twice.
-        pending, stored.parameters = stored.parameters[::-1], []
-        parameters = [Parameter(pending.pop(), stored.nominal) for _ in range(len(pending))]
-        self._parameters = Parameters({parameter.name: parameter for parameter in parameters})
-        self._parameters._learn_names(self._origin)
+        self._properties = Properties(state)
+        self._gradients = LatestGradients()
+        self._parameters = Parameters(
+            {name: Parameter(state, name, self._gradients) for name in state.names}
+        )
+        self._parameters._learn_names(state.origin)
 
     @classmethod
     def load_checkpoint(cls, checkpoint_uri: StrPath | Content) -> "CheckpointState":
         """Reads a checkpoint of either target, full or nominal, from a file or its bytes."""
         if isinstance(checkpoint_uri, Content):
-            return cls(_core.load_checkpoint_from_bytes(bytes(checkpoint_uri)))
-        return cls(_core.load_checkpoint(as_path("checkpoint_uri", checkpoint_uri)))
+            return cls(_core.State.from_bytes(bytes(checkpoint_uri)))
+        return cls(_core.State.load(as_path("checkpoint_uri", checkpoint_uri)))
 
     @classmethod
     def save_checkpoint(
@@ -154,7 +138,8 @@ class CheckpointState:
         for name, parameter in checkpoint.parameters:
             key, source = originals.get(name, (name, parameter))
             own, data = self._parameters._find(key), source.data
-            if own and own._data and not own._is_ignored and own._takes(data, own._data):
+            is_open = own and own._stored.has_shape and not own._stored.is_ignored
+            if own and is_open and own._takes(data, own._stored.data):
                 own.data = data
                 result.taken.append(name)
             else:
@@ -175,63 +160,28 @@ class CheckpointState:
     def properties(self) -> Properties:
         return self._properties
 
+    @property
+    def _origin(self) -> str:
+        return self._state.origin
+
     def _as_stored(
         self, format: _core.CheckpointFormat | None = None, with_optimizer: bool = False
     ) -> _core.CheckpointState:
         """Borrows the buffers, so it must be used before the next step."""
-        stored = _core.CheckpointState()
-        stored.format = self._format if format is None else format
-        stored.properties, stored.origin = dict(self._properties), self._origin
-        parameters = list(self._parameters._by_name.values())
-        stored.nominal = bool(parameters) and not any(p._is_loaded for p in parameters)
-        if with_optimizer and self._progress is not None and not stored.nominal:
-            stored.optimizer = _core.OptimizerProgress(
-                self._progress.step, self._progress.learning_rate
-            )
-        stored.parameters = [_stored_parameter(parameter, stored) for parameter in parameters]
-        return stored
+        return self._state.view(self._state.format if format is None else format, with_optimizer)
 
-    def _join(self, model_origin: str, used: list[Parameter]) -> None:
-        """Refuses a model with other frozen weights or adapters than the state was trained with."""
-        stored = _core.CheckpointState()
-        stored.origin, names = self._origin, {parameter.name for parameter in used}
-        others = [p for name, p in self._parameters if name not in names and p._is_loaded]
-        stored.parameters = [_stored_parameter(parameter, stored) for parameter in others]
-        for warning in _core.check_origin(stored, model_origin, names):
-            warnings.warn(warning, CheckpointWarning, stacklevel=3)
-        self._origin = model_origin or self._origin
-        self._parameters._learn_names(self._origin)
-        for name, parameter in self._parameters:
-            parameter._is_ignored = name not in names
-
-    def _settle_on(self, device: Device) -> None:
-        if self._device not in (None, device):
+    def _open_session(self, backend: Backend) -> _core.Session:
+        if self._device not in (None, backend.device):
             raise OptionError(
                 f"another Module keeps this state on {self._device.kind}:{self._device.number}. "
                 "Load the checkpoint once for each device."
             )
-        if self._device is None and device != CPU:
-            for _, parameter in self._parameters:
-                parameter._move_to(device)
-        self._device = device
-
-
-def _stored_parameter(
-    parameter: Parameter, stored: _core.CheckpointState
-) -> _core.CheckpointParameter:
-    name, trainable = parameter.name, parameter.requires_grad
-    if stored.nominal:
-        nothing = _core.TensorData(element_type(parameter._dtype), [], b"")
-        return _core.CheckpointParameter(name, nothing, trainable)
-    data = parameter._loaded().view()
-    state, names = [], []
-    if stored.optimizer is not None and trainable:
-        names = sorted(parameter._optimizer_state)
-        if stored.format == _core.CheckpointFormat.ort and _core.LOSS_SCALE_STATE in names:
-            names.remove(_core.LOSS_SCALE_STATE)  # The format has no place; the scale starts anew.
-        state = [parameter._optimizer_state[state_name].view() for state_name in names]
-        if not state and stored.format == _core.CheckpointFormat.ort:
-            state = [np.zeros(data.shape, data.dtype)]  # onnxruntime-training's SGD wants one.
-    return _core.CheckpointParameter(
-        name, to_tensor_data(data), trainable, [to_tensor_data(array) for array in state], names
-    )
+        if self._device is None and backend.device != CPU:
+            self._state.move_to(backend)
+        self._device = backend.device
+        session = _core.Session(backend, self._state)
+        for warning in session.warnings:
+            warnings.warn(warning, CheckpointWarning, stacklevel=3)
+        self._parameters._learn_names(self._state.origin)
+        self._gradients.buffers, self._gradients.session = session.gradients, weakref.ref(session)
+        return session

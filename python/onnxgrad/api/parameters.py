@@ -2,30 +2,31 @@
 
 import difflib
 import json
+import weakref
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from onnxgrad import _core
-from onnxgrad.api._buffer import Array, Buffer, Device, numpy_type
+from onnxgrad.api._buffer import Array, as_array, numpy_type, to_tensor_data
 from onnxgrad.errors import ModelError, OptionError, UnknownKeyError
+
+
+@dataclass
+class LatestGradients:
+    """Those of the latest Module on a state. They outlive it, but do not keep its models open."""
+
+    buffers: dict[str, _core.Buffer] = field(default_factory=dict)
+    session: "weakref.ref[_core.Session] | None" = None
 
 
 class Parameter:
     """A tensor of the checkpoint. On the CPU, `data` and `grad` are views that follow training."""
 
-    def __init__(self, stored: _core.CheckpointParameter, nominal: bool) -> None:
-        self._name = stored.name
-        self._requires_grad = stored.trainable
-        self._dtype = numpy_type(stored.data.dtype)
-        self._is_loaded = not nominal
-        # Of a nominal checkpoint, only a Module knows the shape.
-        self._data = None if nominal else Buffer.from_tensor_data(stored.data)
-        self._grad: Buffer | None = None
-        self._grad_is_assigned = False
-        self._is_ignored = False  # By the latest Module.
-        buffers = map(Buffer.from_tensor_data, stored.optimizer_state)
-        self._optimizer_state = dict(zip(stored.state_names, buffers))
+    def __init__(self, state: _core.State, name: str, gradients: LatestGradients) -> None:
+        self._state, self._name, self._gradients = state, name, gradients
+        self._stored = state.find(name)
 
     @property
     def name(self) -> str:
@@ -33,76 +34,66 @@ class Parameter:
 
     @property
     def requires_grad(self) -> bool:
-        return self._requires_grad
+        return self._stored.trainable
 
     @property
     def data(self) -> Array:
-        array = self._oriented(self._loaded().shared())
-        if self._is_ignored:
+        self._require_values()
+        array = self._oriented(as_array(self._stored.data))
+        if self._stored.is_ignored:
             array.flags.writeable = False
         return array
 
     @data.setter
     def data(self, value: Array) -> None:
-        if self._data is None:
-            raise ModelError(
-                f"the checkpoint is nominal, so the shape of {self._name!r} is not known yet. "
-                "Create a Module first."
-            )
-        if self._is_ignored:
-            raise ModelError(
-                f"the Module's model holds {self._name!r} as a fixed weight, so a new value would "
-                "have no effect. Generate the artifacts with target='ort' and it in frozen_params."
-            )
-        self._write(self._data, value)
-        self._is_loaded = True
+        array = np.asarray(value)
+        if self._stored.has_shape:
+            array = self._converted(array, self._stored.data)
+        self._state.update(self._name, to_tensor_data(array))
 
     @property
     def grad(self) -> Array | None:
-        """The sum of the gradients since the last reset. None if frozen, or without a Module."""
-        return None if self._grad is None else self._oriented(self._grad.shared())
+        """The gradients since the last reset, added up. None if frozen, or without a Module."""
+        buffer = self._gradients.buffers.get(self._name)
+        return None if buffer is None else self._oriented(as_array(buffer))
 
     @grad.setter
     def grad(self, value: Array) -> None:
-        if self._grad is None:
-            raise ModelError(f"{self._name!r} has no gradient: it is frozen, or has no Module yet")
-        self._write(self._grad, value)
-        self._grad_is_assigned = True
+        session = self._gradients.session() if self._gradients.session else None
+        if session is None or self._name not in self._gradients.buffers:
+            raise ModelError(f"{self._name!r} has no gradient: it is frozen, or has no Module")
+        array = self._converted(np.asarray(value), self._gradients.buffers[self._name])
+        session.set_gradient(self._name, to_tensor_data(array))
 
     def __repr__(self) -> str:
-        return f"Parameter(name={self._name}, requires_grad={self._requires_grad})"
+        return f"Parameter(name={self._name}, requires_grad={self.requires_grad})"
 
     def _oriented(self, array: Array) -> Array:
         return array
 
-    def _takes(self, array: Array, buffer: Buffer) -> bool:
-        are_floats = "float" in array.dtype.name and "float" in buffer.dtype.name
-        return self._oriented(array).shape == buffer.shape and (
-            are_floats or np.can_cast(array.dtype, buffer.dtype, "same_kind")
+    def _takes(self, array: Array, buffer: _core.Buffer) -> bool:
+        dtype = numpy_type(buffer.dtype)
+        are_floats = "float" in array.dtype.name and "float" in dtype.name
+        return list(self._oriented(array).shape) == buffer.dims and (
+            are_floats or np.can_cast(array.dtype, dtype, "same_kind")
         )
 
-    def _write(self, buffer: Buffer, value: Array) -> None:
-        array = np.asarray(value)
+    def _converted(self, array: Array, buffer: _core.Buffer) -> Array:
+        """In the buffer's type and layout."""
         if not self._takes(array, buffer):
+            own = self._oriented(as_array(buffer))
             raise OptionError(
-                f"{self._name!r} is {buffer.dtype}{list(self._oriented(buffer.view()).shape)}, so "
-                f"it cannot take {array.dtype}{list(array.shape)}"
+                f"{self._name!r} is {own.dtype}{list(own.shape)}, so it cannot take "
+                f"{array.dtype}{list(array.shape)}"
             )
-        buffer.write(self._oriented(array))
+        return np.asarray(self._oriented(array), numpy_type(buffer.dtype), order="C")
 
-    def _loaded(self) -> Buffer:
-        if self._data is None or not self._is_loaded:
+    def _require_values(self) -> None:
+        if not self._stored.has_values:
             raise ModelError(
                 f"the checkpoint is nominal, and {self._name!r} has no value yet. Load the "
                 "parameters first, with copy_buffer_to_parameters(buffer, trainable_only=False)."
             )
-        return self._data
-
-    def _move_to(self, device: Device) -> None:
-        if self._data is not None:
-            self._data = Buffer.holding(self._data.view(), device)
-        for name, buffer in self._optimizer_state.items():
-            self._optimizer_state[name] = Buffer.holding(buffer.view(), device)
 
 
 class _Transposed(Parameter):
@@ -132,7 +123,7 @@ class Parameters:
             near = difflib.get_close_matches(str(name), self._by_name | self._by_original_name)
             hint = f". Did you mean {' or '.join(map(repr, near))}?" if near else ""
             raise UnknownKeyError(f"the checkpoint has no parameter {name!r}{hint}")
-        parameter._loaded()
+        parameter._require_values()
         return parameter
 
     def __setitem__(self, name: str, value: Array) -> None:

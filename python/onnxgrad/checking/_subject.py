@@ -75,8 +75,8 @@ def load_artifacts(path: Path) -> Subject:
     found = _core.assign_roles(
         graph.metadata.get(_core.ROLES_KEY, ""),
         set(stored),
-        list(graph.inputs),
-        list(graph.outputs),
+        [(name, _core.Type(0)) for name in graph.inputs],
+        [(name, _core.Type(0)) for name in graph.outputs],
     )
     gradients = {p.of: p.name for p in found.outputs if p.role in ("gradient", "input_gradient")}
     needed = [

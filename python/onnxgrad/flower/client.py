@@ -1,5 +1,6 @@
 """A client's part of a round: it takes the server's tensors, and trains or evaluates them."""
 
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -49,7 +50,7 @@ class LocalTrainer:
         optimizer = self._optimizer or Optimizer(self._weights.model("optimizer"), self.module)
         self._optimizer = optimizer
         optimizer.set_learning_rate(learning_rate)
-        starts = [(p, p.data.copy()) for p in self.module._trainable] if proximal_mu else []
+        starts = [(p, p.data.copy()) for p in self.module._chosen(True)] if proximal_mu else []
 
         def step(batch: Batch) -> Mapping[str, float]:
             loss = _loss(self.module.train(), batch)
@@ -115,6 +116,9 @@ def client_app(
                 'the server sent no learning rate. Give train_config=ConfigRecord({"lr": 0.01}) '
                 "to the strategy's start."
             )
+        # Otherwise every client, in every round, would drop the same units.
+        identity = f"{context.node_id} {config.get('server-round', message.metadata.message_id)}"
+        trainer.module.set_seed(zlib.crc32(identity.encode()))
         measured = trainer.train(
             train_batches(context, config), rate, float(str(config.get("proximal-mu", 0)))
         )

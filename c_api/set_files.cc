@@ -1,4 +1,4 @@
-#include "train/set_files.h"
+#include "c_api/set_files.h"
 
 #include <utility>
 #include <vector>

@@ -1,15 +1,15 @@
 // The files of a set of artifacts, in a folder or in the app's memory.
 
-#ifndef ONNXGRAD_TRAIN_SET_FILES_H_
-#define ONNXGRAD_TRAIN_SET_FILES_H_
+#ifndef ONNXGRAD_C_API_SET_FILES_H_
+#define ONNXGRAD_C_API_SET_FILES_H_
 
 #include <filesystem>
 #include <map>
 #include <string>
 #include <string_view>
 
+#include "c_api/runtime.h"
 #include "onnxgrad/manifest.h"
-#include "train/runtime.h"
 
 namespace onnxgrad::train {
 
@@ -45,4 +45,4 @@ class SetFiles {
 
 }  // namespace onnxgrad::train
 
-#endif  // ONNXGRAD_TRAIN_SET_FILES_H_
+#endif  // ONNXGRAD_C_API_SET_FILES_H_

@@ -1,4 +1,4 @@
-#include "train/runtime.h"
+#include "c_api/runtime.h"
 
 #include <dlfcn.h>
 
@@ -67,6 +67,27 @@ absl::StatusOr<Runtime> Runtime::Load(const std::string& library, int threads) {
   return runtime;
 }
 
+absl::Status Runtime::AddProvider(Provider provider) {
+  ASSIGN_OR_RETURN(const auto trial, Make(api_->ReleaseSessionOptions, api_->CreateSessionOptions));
+  RETURN_IF_ERROR(Append(provider, trial.get()));
+  providers_.push_back(std::move(provider));
+  return absl::OkStatus();
+}
+
+absl::Status Runtime::Append(const Provider& provider, OrtSessionOptions* options) const {
+  std::vector<const char*> keys;
+  std::vector<const char*> values;
+  for (const auto& [key, value] : provider.options) {
+    keys.push_back(key.c_str());
+    values.push_back(value.c_str());
+  }
+  const absl::Status appended = Check(api_->SessionOptionsAppendExecutionProvider(
+      options, provider.name.c_str(), keys.data(), values.data(), keys.size()));
+  if (appended.ok()) return appended;
+  return BadOption("the provider ", Quote(provider.name), " does not start: ", appended.message(),
+                   "\nLoad a build of onnxruntime that has it.");
+}
+
 absl::Status Runtime::Check(OrtStatus* status) const {
   if (status == nullptr) return absl::OkStatus();
   const Owned<OrtStatus> owned(status, api_->ReleaseStatus);
@@ -83,7 +104,9 @@ absl::StatusOr<Owned<OrtSessionOptions>> Runtime::OptionsFrom(const OrtSessionOp
   RETURN_IF_ERROR(Check(api_->DisableMemPattern(options.get())));
   std::vector<const char*> switches(kSessionSwitches.begin(), kSessionSwitches.end());
   if (recomputes) switches.push_back(kRecomputeSwitch);
-  if (given == nullptr) switches.push_back("session.use_env_allocators");
+  // With WebGPU, the shared arena gives wrong values.
+  if (given == nullptr && providers_.empty()) switches.push_back("session.use_env_allocators");
+  for (const Provider& provider : providers_) RETURN_IF_ERROR(Append(provider, options.get()));
   for (const char* key : switches) {
     int is_set = 0;
     RETURN_IF_ERROR(Check(api_->HasSessionConfigEntry(options.get(), key, &is_set)));

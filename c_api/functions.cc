@@ -5,10 +5,13 @@
 #include <array>
 #include <iterator>
 #include <new>
+#include <set>
 
 #include "base/limits.h"
+#include "c_api/ort_backend.h"
 #include "onnxgrad/train.h"
-#include "train/session.h"
+#include "train/optimizer.h"
+#include "train/ports.h"
 
 struct OnnxgradStatus {
   int32_t code;
@@ -21,7 +24,10 @@ struct OnnxgradState {
   std::shared_ptr<onnxgrad::train::State> state;
 };
 struct OnnxgradSession {
-  std::unique_ptr<onnxgrad::train::Session> session;
+  std::shared_ptr<onnxgrad::train::OrtBackend> backend;
+  onnxgrad::train::Session session;
+  std::unique_ptr<onnxgrad::train::Optimizer> optimizer;  // Null if the set or the app has none.
+  std::optional<onnxgrad::train::Schedule> schedule;
 };
 
 namespace onnxgrad::train {
@@ -72,8 +78,16 @@ OnnxgradStatus* With(const OnnxgradState* state, Arguments needed, const auto& b
 OnnxgradStatus* With(const OnnxgradSession* session, Arguments needed, const auto& body) {
   if (session == nullptr) return Call({NEEDED(session)}, absl::OkStatus);
   return Call(needed, [&]() -> absl::Status {
-    const std::lock_guard lock(session->session->state().mutex);
-    return body(*session->session);
+    const std::lock_guard lock(session->session.state().mutex);
+    return body(const_cast<OnnxgradSession*>(session)->session);
+  });
+}
+
+OnnxgradStatus* WithOptimizer(const OnnxgradSession* session, Arguments needed, const auto& body) {
+  return With(session, needed, [&](const Session&) -> absl::Status {
+    if (session->optimizer != nullptr) return body(*session->optimizer);
+    ASSIGN_OR_RETURN(const Manifest::ModelInfo* info, session->backend->files().Find("optimizer"));
+    return Refusal("the session was made without ", Quote(info->file), ". Give that buffer too.");
   });
 }
 
@@ -98,6 +112,8 @@ absl::Status GiveRuntime(const absl::StatusOr<Runtime>& made, OnnxgradRuntime** 
 
 absl::Status GiveState(const absl::StatusOr<CheckpointFile>& file, OnnxgradState** state) {
   const auto read = std::make_shared<State>();
+  if (file.ok() && file->content.nominal)
+    return Refusal("the checkpoint is nominal, so it holds no values. Load a full one.");
   RETURN_IF_ERROR(read->Read(file));
   return Give(new OnnxgradState{read}, state);
 }
@@ -106,9 +122,16 @@ absl::Status GiveSession(const OnnxgradRuntime* runtime, const OrtSessionOptions
                          const OnnxgradState* state, absl::StatusOr<SetFiles> files,
                          OnnxgradSession** session) {
   RETURN_IF_ERROR(files.status());
-  auto made = std::make_unique<Session>(runtime->runtime, state->state, *std::move(files));
-  RETURN_IF_ERROR(made->Open(options));
-  return Give(new OnnxgradSession{std::move(made)}, session);
+  const auto backend = std::make_shared<OrtBackend>(runtime->runtime, *std::move(files));
+  RETURN_IF_ERROR(backend->Configure(options));
+  std::unique_ptr<OnnxgradSession> made(new OnnxgradSession{backend, {backend, state->state}});
+  RETURN_IF_ERROR(made->session.Open());
+  if (backend->files().Has("optimizer")) {
+    ASSIGN_OR_RETURN(std::unique_ptr<Model> model, backend->Open("optimizer"));
+    made->optimizer = std::make_unique<Optimizer>(made->session, std::move(model));
+    RETURN_IF_ERROR(made->optimizer->Open());
+  }
+  return Give(made.release(), session);
 }
 
 absl::StatusOr<Buffer> BufferOf(const OnnxgradTensor& tensor) {
@@ -124,19 +147,24 @@ absl::StatusOr<std::string> KindOf(int32_t model) {
   return BadOption("no model has the number ", model, ". Give one such as kOnnxgradEvalModel.");
 }
 
-absl::StatusOr<std::vector<const PortInfo*>> PortsOf(const Session& session, int32_t model,
-                                                     std::vector<PortInfo> Signature::* side) {
+// The app's ports. Their names lie in the manifest, so they last as long as the session.
+absl::StatusOr<std::vector<const char*>> PortNames(const OnnxgradSession& session, int32_t model,
+                                                   std::vector<PortInfo> Signature::* side) {
   ASSIGN_OR_RETURN(const std::string kind, KindOf(model));
-  ASSIGN_OR_RETURN(const Manifest::ModelInfo* info, session.files().Find(kind));
-  return AppPorts(info->*side);
+  ASSIGN_OR_RETURN(const Manifest::ModelInfo* info, session.backend->files().Find(kind));
+  std::vector<const char*> names;
+  for (const PortInfo& port : info->*side) {
+    if (BelongsToApp(port.role)) names.push_back(port.name.c_str());
+  }
+  return names;
 }
 
 OnnxgradStatus* GetPortName(const OnnxgradSession* session, int32_t model,
                             std::vector<PortInfo> Signature::* side, size_t index,
                             const char** name) {
-  return With(session, {NEEDED(name)}, [&](const Session& self) {
-    ASSIGN_OR_RETURN(const auto ports, PortsOf(self, model, side));
-    return Give(index < ports.size() ? ports[index]->name.c_str() : nullptr, name);
+  return With(session, {NEEDED(name)}, [&](const Session&) {
+    ASSIGN_OR_RETURN(const auto names, PortNames(*session, model, side));
+    return Give(index < names.size() ? names[index] : nullptr, name);
   });
 }
 
@@ -144,29 +172,66 @@ OnnxgradStatus* Step(OnnxgradSession* session, int32_t model, size_t input_count
                      const OrtValue* const* inputs, size_t output_count, OrtValue** outputs) {
   const Arguments needed = {NEEDED_ARRAY(inputs, input_count), NEEDED_ARRAY(outputs, output_count)};
   return With(session, needed, [&](Session& self) {
-    ASSIGN_OR_RETURN(const auto ports, PortsOf(self, model, &Signature::outputs));
+    ASSIGN_OR_RETURN(const auto ports, PortNames(*session, model, &Signature::outputs));
     if (output_count != ports.size()) {
       return BadOption("the ", *KindOf(model), " model gives ", Count(ports.size(), "output"),
                        ", but output_count is ", output_count, ".");
     }
-    const Inputs given(inputs, input_count);
-    ASSIGN_OR_RETURN(Outputs made, model == kOnnxgradTrainingModel
-                                       ? self.TrainStep(given)
-                                       : self.Infer(*KindOf(model), given));
-    for (size_t i = 0; i < made.size(); ++i) outputs[i] = made[i].release();
+    ASSIGN_OR_RETURN(OrtBatch batch, session->backend->BatchOf({inputs, input_count}));
+    RETURN_IF_ERROR(model == kOnnxgradTrainingModel ? self.TrainStep(batch)
+                                                    : self.Infer(*KindOf(model), batch));
+    for (size_t i = 0; i < batch.outputs.size(); ++i) outputs[i] = batch.outputs[i].release();
     return absl::OkStatus();
   });
 }
 
 OnnxgradStatus* Register(OnnxgradSession* session, const Schedule& schedule) {
-  return With(session, {}, [&](Session& self) { return self.RegisterSchedule(schedule); });
+  return WithOptimizer(session, {}, [&](Optimizer& self) {
+    RETURN_IF_ERROR(self.Follow(schedule));
+    session->schedule = schedule;
+    return absl::OkStatus();
+  });
 }
 
+std::vector<Buffer> ParametersOf(const Session& session, bool trainable_only) {
+  std::vector<Buffer> parameters;
+  for (const std::string& name : session.ParameterNames(trainable_only))
+    parameters.push_back(session.state().parameters.at(name).data);
+  return parameters;
+}
+
+int64_t TotalCount(const std::vector<Buffer>& buffers) {
+  int64_t count = 0;
+  for (const Buffer& buffer : buffers) count += buffer.count();
+  return count;
+}
+
+absl::StatusOr<DType> CommonType(const std::vector<Buffer>& parameters) {
+  std::set<DType> types;
+  for (const Buffer& parameter : parameters) types.insert(parameter.dtype);
+  if (types.size() <= 1) return types.empty() ? DType::kFloat32 : *types.begin();
+  return Refusal("one buffer cannot hold parameters of ", *types.begin(), " and of ",
+                 *types.rbegin(), ". Use GetParameter and UpdateParameter.");
+}
+
+// Calls `copy` with each parameter and its part of the buffer.
 OnnxgradStatus* CopyParameters(const OnnxgradSession* session, const OnnxgradTensor* buffer,
                                bool trainable_only, void (*copy)(const Buffer&, const Buffer&)) {
   return With(session, {NEEDED(buffer)}, [&](const Session& self) {
     ASSIGN_OR_RETURN(const Buffer flat, BufferOf(*buffer));
-    return self.ForEachPart(flat, trainable_only, copy);
+    const std::vector<Buffer> parameters = ParametersOf(self, trainable_only);
+    ASSIGN_OR_RETURN(const DType dtype, CommonType(parameters));
+    if (flat.dtype != dtype || flat.count() != TotalCount(parameters)) {
+      return BadOption("the buffer for ", trainable_only ? "the trainable" : "all",
+                       " parameters must be ", dtype, "[", TotalCount(parameters), "], but is ",
+                       flat.type(), ".");
+    }
+    char* next = flat.data;
+    for (const Buffer& parameter : parameters) {
+      copy(parameter, {dtype, parameter.dims, next, parameter.size});
+      next += parameter.size;
+    }
+    return absl::OkStatus();
   });
 }
 
@@ -198,6 +263,21 @@ OnnxgradStatus* OnnxgradLoadRuntime(const char* library, int32_t threads,
                                     OnnxgradRuntime** runtime) {
   return Call({NEEDED(library), NEEDED(runtime)},
               [&] { return GiveRuntime(Runtime::Load(library, threads), runtime); });
+}
+
+OnnxgradStatus* OnnxgradAddProvider(OnnxgradRuntime* runtime, const char* name,
+                                    const char* const* keys, const char* const* values,
+                                    size_t option_count) {
+  const Arguments needed = {NEEDED(runtime), NEEDED(name), NEEDED_ARRAY(keys, option_count),
+                            NEEDED_ARRAY(values, option_count)};
+  return Call(needed, [&] {
+    Runtime::Provider provider{name};
+    for (size_t i = 0; i < option_count; ++i) {
+      if (keys[i] == nullptr || values[i] == nullptr) return BadOption("an option is NULL.");
+      provider.options[keys[i]] = values[i];
+    }
+    return runtime->runtime.AddProvider(std::move(provider));
+  });
 }
 
 void OnnxgradReleaseRuntime(OnnxgradRuntime* runtime) { delete runtime; }
@@ -252,8 +332,26 @@ OnnxgradStatus* OnnxgradLoadCheckpointFromBuffer(const void* data, size_t size,
 
 OnnxgradStatus* OnnxgradSaveCheckpoint(const OnnxgradState* state, const char* path,
                                        int32_t include_optimizer_state) {
-  return With(state, {NEEDED(path)},
-              [&](const State& self) { return self.Save(path, include_optimizer_state != 0); });
+  return With(state, {NEEDED(path)}, [&](const State& self) {
+    ASSIGN_OR_RETURN(const CheckpointState view,
+                     self.View(CheckpointFormat::kSafetensors, include_optimizer_state != 0));
+    return SaveCheckpoint(view, path);
+  });
+}
+
+OnnxgradStatus* OnnxgradSaveCheckpointToBuffer(const OnnxgradState* state,
+                                               int32_t include_optimizer_state, void* data,
+                                               size_t capacity, size_t* size) {
+  return With(state, {NEEDED_ARRAY(data, capacity), NEEDED(size)}, [&](const State& self) {
+    ASSIGN_OR_RETURN(const CheckpointState view,
+                     self.View(CheckpointFormat::kSafetensors, include_optimizer_state != 0));
+    ASSIGN_OR_RETURN(const std::string content, SerializeCheckpoint(view));
+    if (data != nullptr && capacity < content.size())
+      return BadOption("the checkpoint has ", content.size(), " bytes, but capacity is ", capacity,
+                       ".");
+    if (data != nullptr) content.copy(static_cast<char*>(data), content.size());
+    return Give(content.size(), size);
+  });
 }
 
 void OnnxgradReleaseState(OnnxgradState* state) { delete state; }
@@ -389,16 +487,30 @@ OnnxgradStatus* OnnxgradPredict(OnnxgradSession* session, size_t input_count,
 }
 
 OnnxgradStatus* OnnxgradCancel(OnnxgradSession* session) {
-  return Call({NEEDED(session)}, [&] { return session->session->Cancel(); });
+  return Call({NEEDED(session)}, [&] { return session->backend->Cancel(); });
 }
 
 OnnxgradStatus* OnnxgradOptimizerStep(OnnxgradSession* session, double grad_scale) {
-  return With(session, {}, [&](Session& self) { return self.OptimizerStep(grad_scale); });
+  return WithOptimizer(session, {}, [&](Optimizer& self) { return self.Step(grad_scale); });
+}
+
+OnnxgradStatus* OnnxgradGetGradientNorm(const OnnxgradSession* session, double* norm) {
+  return WithOptimizer(session, {NEEDED(norm)}, [&](const Optimizer& self) {
+    if (const std::optional<double> last = self.gradient_norm()) return Give(*last, norm);
+    return Refusal("there is no norm yet. Call OptimizerStep first.");
+  });
+}
+
+OnnxgradStatus* OnnxgradSetSeed(OnnxgradSession* session, int64_t seed) {
+  return With(session, {}, [&](Session& self) {
+    self.SetSeed(seed);
+    return absl::OkStatus();
+  });
 }
 
 OnnxgradStatus* OnnxgradLazyResetGrad(OnnxgradSession* session) {
   return With(session, {}, [](Session& self) {
-    self.LazyResetGrad();
+    self.gradients().Reset();
     return absl::OkStatus();
   });
 }
@@ -406,22 +518,24 @@ OnnxgradStatus* OnnxgradLazyResetGrad(OnnxgradSession* session) {
 OnnxgradStatus* OnnxgradGetGradient(const OnnxgradSession* session, const char* name,
                                     OnnxgradTensor* view) {
   return With(session, {NEEDED(name), NEEDED(view)}, [&](const Session& self) {
-    ASSIGN_OR_RETURN(const Buffer* gradient, self.Gradient(name));
-    return GiveView(*gradient, gradient->dims.data(), view);
+    RETURN_IF_ERROR(self.state().Find(name).status());
+    const Buffers& sums = self.gradients().sums();
+    if (!sums.contains(name))
+      return UnknownName(Quote(name), " does not train, so it has no gradient.");
+    if (self.gradients().is_reset())
+      return Refusal("there are no gradients. Call TrainStep first.");
+    return GiveView(sums.at(name), sums.at(name).dims.data(), view);
   });
 }
 
 OnnxgradStatus* OnnxgradSetLearningRate(OnnxgradSession* session, float learning_rate) {
-  return With(session, {}, [&](Session& self) {
-    ASSIGN_OR_RETURN(Optimizer * optimizer, self.optimizer());
-    return optimizer->SetLearningRate(learning_rate);
-  });
+  return WithOptimizer(session, {},
+                       [&](Optimizer& self) { return self.SetLearningRate(learning_rate); });
 }
 
 OnnxgradStatus* OnnxgradGetLearningRate(const OnnxgradSession* session, float* learning_rate) {
-  return With(session, {NEEDED(learning_rate)}, [&](Session& self) {
-    ASSIGN_OR_RETURN(const Optimizer* optimizer, self.optimizer());
-    return Give(optimizer->learning_rate(), learning_rate);
+  return WithOptimizer(session, {NEEDED(learning_rate)}, [&](const Optimizer& self) {
+    return Give(self.learning_rate(), learning_rate);
   });
 }
 
@@ -440,20 +554,23 @@ OnnxgradStatus* OnnxgradRegisterCosineLRScheduler(OnnxgradSession* session,
 }
 
 OnnxgradStatus* OnnxgradSchedulerStep(OnnxgradSession* session) {
-  return With(session, {}, [](Session& self) { return self.SchedulerStep(); });
+  return WithOptimizer(session, {}, [&](Optimizer& self) {
+    if (session->schedule) return self.Follow(*session->schedule);
+    return Refusal("SchedulerStep has no schedule. Call RegisterLinearLRScheduler first.");
+  });
 }
 
 OnnxgradStatus* OnnxgradGetParametersSize(const OnnxgradSession* session, int32_t trainable_only,
                                           int64_t* size) {
   return With(session, {NEEDED(size)}, [&](const Session& self) {
-    return Give(self.ParametersSize(trainable_only != 0), size);
+    return Give(TotalCount(ParametersOf(self, trainable_only != 0)), size);
   });
 }
 
 OnnxgradStatus* OnnxgradGetParametersType(const OnnxgradSession* session, int32_t trainable_only,
                                           int32_t* type) {
   return With(session, {NEEDED(type)}, [&](const Session& self) {
-    ASSIGN_OR_RETURN(const DType dtype, self.ParametersType(trainable_only != 0));
+    ASSIGN_OR_RETURN(const DType dtype, CommonType(ParametersOf(self, trainable_only != 0)));
     return Give(static_cast<int32_t>(dtype), type);
   });
 }

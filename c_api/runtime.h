@@ -1,13 +1,15 @@
 // onnxruntime's C API, with statuses and owners. Nothing here links it: the app hands it over.
 
-#ifndef ONNXGRAD_TRAIN_RUNTIME_H_
-#define ONNXGRAD_TRAIN_RUNTIME_H_
+#ifndef ONNXGRAD_C_API_RUNTIME_H_
+#define ONNXGRAD_C_API_RUNTIME_H_
 
 #include <onnxruntime_c_api.h>
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "base/status.h"
@@ -26,6 +28,14 @@ class Runtime {
  public:
   static absl::StatusOr<Runtime> Use(const OrtApi& api, const OrtEnv& env);
   static absl::StatusOr<Runtime> Load(const std::string& library, int threads);
+
+  struct Provider {
+    std::string name;
+    std::map<std::string, std::string> options;
+  };
+
+  // For later sessions, after the providers of their own options. Refuses one that does not start.
+  absl::Status AddProvider(Provider provider);
 
   const OrtApi& api() const { return *api_; }
   const OrtEnv* env() const { return env_.get(); }
@@ -56,11 +66,14 @@ class Runtime {
   absl::StatusOr<std::optional<Tensor>> Describe(const OrtTypeInfo* type) const;
 
  private:
+  absl::Status Append(const Provider& provider, OrtSessionOptions* options) const;
+
   const OrtApi* api_ = nullptr;
+  std::vector<Provider> providers_;
   std::shared_ptr<const OrtEnv> env_;
   int threads_ = 0;
 };
 
 }  // namespace onnxgrad::train
 
-#endif  // ONNXGRAD_TRAIN_RUNTIME_H_
+#endif  // ONNXGRAD_C_API_RUNTIME_H_

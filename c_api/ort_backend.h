@@ -1,0 +1,59 @@
+// Runs the trainer's models through onnxruntime's C API.
+
+#ifndef ONNXGRAD_C_API_ORT_BACKEND_H_
+#define ONNXGRAD_C_API_ORT_BACKEND_H_
+
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "c_api/runtime.h"
+#include "c_api/set_files.h"
+#include "train/backend.h"
+
+namespace onnxgrad::train {
+
+struct OrtBatch : Batch {
+  std::span<const OrtValue* const> inputs;
+  std::vector<Owned<OrtValue>> outputs;
+};
+
+class OrtBackend : public Backend {
+ public:
+  OrtBackend(Runtime runtime, SetFiles files)
+      : runtime_(std::move(runtime)), files_(std::move(files)) {}
+
+  // Comes first. The app's options may be null.
+  absl::Status Configure(const OrtSessionOptions* options);
+
+  // Refuses a model that is not as the manifest describes it.
+  absl::StatusOr<std::unique_ptr<Model>> Open(const std::string& kind) override;
+  absl::StatusOr<std::unique_ptr<Model>> OpenEmbedded(const std::string& content,
+                                                      const Signature& signature) override;
+
+  const Runtime& runtime() const { return runtime_; }
+  const SetFiles& files() const { return files_; }
+
+  absl::StatusOr<OrtBatch> BatchOf(std::span<const OrtValue* const> inputs) const;
+
+  // From any thread: makes the run of a batch fail, the current one or else the next.
+  absl::Status Cancel();
+
+  // Calls `run` with the options through which Cancel reaches it.
+  absl::Status RunCancellably(const std::function<absl::Status(const OrtRunOptions*)>& run);
+
+ private:
+  Runtime runtime_;
+  SetFiles files_;
+  Owned<OrtSessionOptions> options_{nullptr, nullptr};
+
+  std::mutex cancel_mutex_;
+  bool is_cancelled_ = false;
+  Owned<OrtRunOptions> run_options_{nullptr, nullptr};
+};
+
+}  // namespace onnxgrad::train
+
+#endif  // ONNXGRAD_C_API_ORT_BACKEND_H_

@@ -1,0 +1,234 @@
+// Binds train/, whose backend onnxgrad.api fills in with onnxruntime's Python package. The GIL is
+// held throughout; onnxruntime releases it while a model runs.
+
+#include <pybind11/stl/filesystem.h>
+
+#include <cstring>
+
+#include "bindings.h"
+#include "train/optimizer.h"
+#include "train/ports.h"
+
+namespace onnxgrad::python {
+namespace {
+
+using train::Buffer;
+using train::Optimizer;
+using train::Session;
+using train::State;
+
+void Check(const absl::Status& status) {
+  if (!status.ok()) Raise(status);
+}
+
+template <typename T>
+T Checked(absl::StatusOr<T> result) {
+  Check(result.status());
+  return *std::move(result);
+}
+
+// An object with the methods read() and write(bytes).
+struct PythonMemory : train::DeviceMemory {
+  PythonMemory(py::object memory, size_t size) : memory(std::move(memory)), size(size) {}
+
+  void Read(char* into) const override {
+    const py::buffer_info content = py::buffer(memory.attr("read")()).request();
+    std::memcpy(into, content.ptr, size);
+  }
+  void Write(const char* from) override {
+    memory.attr("write")(py::memoryview::from_memory(from, static_cast<ssize_t>(size)));
+  }
+
+  py::object memory;
+  size_t size;
+};
+
+struct PythonBatch : train::Batch {
+  py::object inputs;
+  py::object outputs;
+};
+
+// An object with the members signature, metadata(key) and bind(buffers).
+class PythonModel : public train::Model {
+ public:
+  explicit PythonModel(py::object model)
+      : model_(std::move(model)), signature_(model_.attr("signature").cast<Signature>()) {}
+
+  const Signature& signature() const override { return signature_; }
+
+  absl::StatusOr<std::string> Metadata(const char* key) const override {
+    return model_.attr("metadata")(key).cast<std::string>();
+  }
+
+  absl::StatusOr<train::Runner> Bind(const train::Buffers& buffers) const override {
+    return [run = model_.attr("bind")(buffers)](train::Batch* batch) {
+      if (batch != nullptr) {
+        auto& own = static_cast<PythonBatch&>(*batch);
+        own.outputs = run(own.inputs);
+        return absl::OkStatus();
+      }
+      try {
+        run(py::tuple());
+        return absl::OkStatus();
+      } catch (const py::error_already_set& error) {
+        // Ctrl-C comes before or after an update, never within, so the state is still whole.
+        if (!error.matches(PyExc_Exception)) throw;
+        return absl::AbortedError(py::str(error.value()).cast<std::string>());
+      }
+    };
+  }
+
+ private:
+  py::object model_;
+  Signature signature_;
+};
+
+// An object with the methods open(kind), open_embedded(content, signature) and allocate(dtype,
+// dims).
+class PythonBackend : public train::Backend {
+ public:
+  explicit PythonBackend(py::object backend) : backend_(std::move(backend)) {}
+
+  absl::StatusOr<std::unique_ptr<train::Model>> Open(const std::string& kind) override {
+    return std::make_unique<PythonModel>(backend_.attr("open")(kind));
+  }
+
+  absl::StatusOr<std::unique_ptr<train::Model>> OpenEmbedded(const std::string& content,
+                                                             const Signature& signature) override {
+    return std::make_unique<PythonModel>(
+        backend_.attr("open_embedded")(py::bytes(content), Signature(signature)));
+  }
+
+  absl::StatusOr<Buffer> Allocate(DType dtype, const Ints& dims) override {
+    py::object memory = backend_.attr("allocate")(dtype, dims);
+    if (memory.is_none()) return train::Zeros(dtype, dims);
+    const size_t size = ByteSize(dtype, dims).value_or(0);
+    return Buffer{dtype, dims,    nullptr,
+                  size,  nullptr, std::make_shared<PythonMemory>(memory, size)};
+  }
+
+ private:
+  py::object backend_;
+};
+
+Buffer Borrowed(const TensorData& data) {
+  return Checked(train::Borrow(data.dtype, data.dims, const_cast<char*>(data.bytes.data())));
+}
+
+std::shared_ptr<State> StateOf(const absl::StatusOr<CheckpointFile>& file) {
+  auto state = std::make_shared<State>();
+  Check(state->Read(file));
+  return state;
+}
+
+void BindState(py::module_& module) {
+  py::class_<Buffer>(module, "Buffer", py::buffer_protocol())
+      .def_readonly("dtype", &Buffer::dtype)
+      .def_readonly("dims", &Buffer::dims)
+      .def_property_readonly("device_memory",
+                             [](const Buffer& self) -> py::object {
+                               if (self.device == nullptr) return py::none();
+                               return static_cast<const PythonMemory&>(*self.device).memory;
+                             })
+      .def_buffer([](const Buffer& self) {
+        return py::buffer_info(reinterpret_cast<uint8_t*>(self.data),
+                               self.device == nullptr ? static_cast<ssize_t>(self.size) : 0);
+      });
+  py::class_<train::Parameter>(module, "StateParameter")
+      .def_property_readonly("data", [](const train::Parameter& self) { return self.data; })
+      .def_readonly("trainable", &train::Parameter::trainable)
+      .def_readonly("has_shape", &train::Parameter::has_shape)
+      .def_readonly("has_values", &train::Parameter::has_values)
+      .def_readonly("is_ignored", &train::Parameter::is_ignored);
+  py::class_<State, std::shared_ptr<State>>(module, "State")
+      .def_static("load",
+                  [](const std::filesystem::path& path) { return StateOf(OpenCheckpoint(path)); })
+      .def_static(
+          "from_bytes",
+          [](std::string content) { return StateOf(ReadCheckpoint(Bytes(std::move(content)))); })
+      .def_readonly("format", &State::format)
+      .def_readonly("names", &State::names)
+      .def_readonly("origin", &State::origin)
+      .def_readwrite("properties", &State::properties)
+      .def(
+          "find", [](State& self, const std::string& name) { return Checked(self.Find(name)); },
+          py::return_value_policy::reference_internal)
+      .def("update", [](State& self, const std::string& name,
+                        const TensorData& value) { Check(self.Update(name, Borrowed(value))); })
+      .def("move_to",
+           [](State& self, py::object backend) {
+             PythonBackend target(std::move(backend));
+             Check(self.MoveTo(target));
+           })
+      .def("check_whole", [](const State& self) { Check(self.CheckWhole()); })
+      .def("view", [](const State& self, CheckpointFormat format, bool with_optimizer) {
+        return Checked(self.View(format, with_optimizer));
+      });
+}
+
+void BindSession(py::module_& module) {
+  py::class_<Session>(module, "Session")
+      .def(py::init([](py::object backend, std::shared_ptr<State> state) {
+        auto session = std::make_unique<Session>(
+            std::make_shared<PythonBackend>(std::move(backend)), std::move(state));
+        Check(session->Open());
+        return session;
+      }))
+      .def_property_readonly("warnings",
+                             [](const Session& self) { return Reworded(self.warnings()); })
+      .def_property_readonly("gradients",
+                             [](const Session& self) { return self.gradients().sums(); })
+      .def("app_ports",
+           [](Session& self, const std::string& kind) {
+             const Signature& all = *Checked(self.SignatureOf(kind));
+             return Signature{train::AppPorts(all.inputs), train::AppPorts(all.outputs)};
+           })
+      .def("run",
+           [](Session& self, const std::string& kind, py::object inputs, std::vector<Type> types) {
+             PythonBatch batch;
+             batch.inputs = std::move(inputs);
+             batch.types = std::move(types);
+             Check(kind == "training" ? self.TrainStep(batch) : self.Infer(kind, batch));
+             return batch.outputs;
+           })
+      .def("reset_gradients", [](const Session& self) { self.gradients().Reset(); })
+      .def("set_gradient",
+           [](const Session& self, const std::string& name, const TensorData& value) {
+             const Buffer& sum = self.gradients().sums().at(name);
+             if (!train::Fits(Borrowed(value).type(), sum.type()))
+               throw py::value_error("another type");
+             train::Copy(Borrowed(value), sum);
+             self.gradients().MarkAsNew();
+           })
+      .def("set_seed", &Session::SetSeed)
+      .def("parameter_names", &Session::ParameterNames);
+
+  py::class_<Optimizer>(module, "Optimizer")
+      .def(py::init([](Session& session, py::object model) {
+             auto optimizer = std::make_unique<Optimizer>(
+                 session, std::make_unique<PythonModel>(std::move(model)));
+             Check(optimizer->Open());
+             return optimizer;
+           }),
+           py::keep_alive<1, 2>())
+      .def_property_readonly("gradient_norm", &Optimizer::gradient_norm)
+      .def_property_readonly("model_skips", &Optimizer::model_skips)
+      .def_property_readonly("learning_rate", &Optimizer::learning_rate)
+      .def("step", [](Optimizer& self, double scale) { Check(self.Step(scale)); })
+      .def("set_learning_rate",
+           [](Optimizer& self, double rate) { Check(self.SetLearningRate(rate)); })
+      .def("follow",
+           [](Optimizer& self, bool is_cosine, int64_t warmup, int64_t total, double peak) {
+             using Decay = train::Schedule::Decay;
+             Check(self.Follow({is_cosine ? Decay::kCosine : Decay::kLinear, warmup, total, peak}));
+           });
+}
+
+}  // namespace
+
+void BindTrainer(py::module_& module) {
+  BindState(module);
+  BindSession(module);
+}
+
+}  // namespace onnxgrad::python
