@@ -152,7 +152,9 @@ def subclass_that_appends_nodes(artifacts, onnxblock):
 def training_block_with_a_new_head(artifacts, onnxblock):
     class Head(onnxblock.ForwardBlock):
         def build(self, name):
-            return onnxblock.blocks.Linear(CLASSES, CLASSES, alpha=0.5)(name)
+            is_ours = onnxblock.__name__.startswith("onnxgrad")
+            start = {"start": "normal"} if is_ours else {}  # onnxblock knows no other.
+            return onnxblock.blocks.Linear(CLASSES, CLASSES, alpha=0.5, **start)(name)
 
     class Trainer(onnxblock.TrainingBlock):
         def build(self, scores):

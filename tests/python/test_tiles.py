@@ -251,7 +251,7 @@ def test_ignored_positions_are_skipped_and_wrong_labels_fail(tmp_path):
     results = artifacts.run(feeds)
     assert results["loss"] == 0 and not results["first_grad"].any()
     feeds["labels"][0, 200] = CLASSES
-    with pytest.raises(Exception, match=r"[Oo]ut of range"):
+    with pytest.raises(Exception, match="each_label_must_be_a_class"):
         artifacts.run(feeds)
 
 
