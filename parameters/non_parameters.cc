@@ -160,6 +160,14 @@ bool NormalizesInput(const Use& use) {
   return Producer(x) == nullptr && x.def()->tensor == nullptr;
 }
 
+// Models that restore images or forecast series also undo the normalization on their output.
+bool AreUsesOfInputStatistic(const std::vector<Use>& uses) {
+  const auto may_undo = [](const Use& use) { return use.node->Is("Add") || use.node->Is("Mul"); };
+  return std::ranges::any_of(uses, NormalizesInput) &&
+         std::ranges::all_of(uses,
+                             [&](const Use& use) { return NormalizesInput(use) || may_undo(use); });
+}
+
 Verdict JudgeTable(Value weight, const std::vector<Use>& uses) {
   constexpr int64_t kLongestLearntWave = 15;
   const Tensor& tensor = *weight.def()->tensor;
@@ -189,7 +197,7 @@ Verdict JudgeValues(Value weight, const std::vector<Use>& uses, const ExportReco
   if (std::ranges::all_of(uses, is_state) && IsUniform(tensor))
     return LikelyConstant("the first state of a recurrent layer");
   if (std::ranges::none_of(uses, IsLayerWeight) && IsMask(tensor, uses)) return {.reason = "mask"};
-  if (!LooksLearnt(weight, uses) && std::ranges::all_of(uses, NormalizesInput))
+  if (!LooksLearnt(weight, uses) && AreUsesOfInputStatistic(uses))
     return LikelyConstant("normalizes an input");
   if (ElementCount(tensor.dims) == 1) return JudgeOneNumber(weight, uses, record);
   return JudgeTable(weight, uses);

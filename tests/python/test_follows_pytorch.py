@@ -89,7 +89,7 @@ class Buffers(nn.Module):
 
     def forward(self, x):
         x = self.linear((x - self.mean) / self.std).repeat(1, 4, 1) + self.positions
-        return self.gru(x, self.state)[0]
+        return self.gru(x, self.state)[0] * self.std + self.mean
 
 
 class Detached(nn.Module):
