@@ -117,10 +117,27 @@ std::optional<WeightProduct> StaticallyQuantizedLayer(const Node& node) {
   return layer;
 }
 
+// Cast(ConvInteger(...)) * scales, as onnxruntime's dynamic quantization writes it, on one pixel.
+std::optional<WeightProduct> DynamicallyQuantizedConvolution(const Node& node) {
+  const Node* cast = node.Is("Mul") ? ProducerIf(node.inputs[0], "Cast") : nullptr;
+  const Node* layer = cast == nullptr ? nullptr : ProducerIf(cast->inputs[0], "ConvInteger");
+  if (layer == nullptr || !HasOnePixel(layer->inputs[0])) return std::nullopt;
+  const Node* quantization = ProducerIf(layer->inputs[0], "DynamicQuantizeLinear");
+  std::optional<WeightProduct> product = Convolution(View(*layer), layer->inputs[1]);
+  if (quantization == nullptr || !product) return std::nullopt;
+  product->x = quantization->inputs[0];
+  return product;
+}
+
 // What the node passes on from a head to the model's output; empty if it does more than that.
 Value PassedOn(const Node& node) {
   const NodeView n = View(node);
-  const auto is_fixed = [](Value x) { return TraceWeight(x).weight || x.def()->contents; };
+  const auto is_fixed = [](Value x) {
+    // The quantizer reshapes a convolution's bias in the graph.
+    if (const Node* reshape = ProducerIf(x, "Reshape"); reshape != nullptr && !x.def()->contents)
+      x = reshape->inputs[0];
+    return TraceWeight(x).weight || x.def()->contents;
+  };
   if (IsOneOf(node.op_type, {"Add", "Mul", "Div"})) {
     if (is_fixed(n.x(0)) == is_fixed(n.x(1))) return {};
     const Value operand = n.x(is_fixed(n.x(0)) ? 1 : 0);
@@ -209,6 +226,7 @@ std::optional<WeightProduct> HeadOf(Value output) {
   while (const Node* node = Producer(output)) {
     if (std::optional<WeightProduct> product = AsWeightProduct(*node)) return product;
     if (std::optional<WeightProduct> layer = StaticallyQuantizedLayer(*node)) return layer;
+    if (std::optional<WeightProduct> layer = DynamicallyQuantizedConvolution(*node)) return layer;
     if (node->Is("Conv") && HasOnePixel(node->inputs[0]))
       return Convolution(View(*node), node->inputs[1]);
     output = node->Is("If") ? Subgraph(*node, "else_branch").outputs[OutputIndex(output)]

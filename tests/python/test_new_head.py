@@ -252,3 +252,14 @@ def test_the_head_replaces_a_statically_quantized_layer(last_layer, form, tmp_pa
     expected = head_of(state, 1 / (1 + np.exp(-x @ weights["W1"])))
     assert_close(module.predict(x), expected, 2e-2)
     assert_close(exported(artifacts, state, {"x": x})["logits"], expected, 2e-2)
+
+
+def test_the_head_replaces_a_dynamically_quantized_convolution(tmp_path):
+    graph = """g (float[n, 8, 3, 3] x) => (float[n, 2] y) {
+        features = GlobalAveragePool(x)  s = Conv(features, K, B)  y = Flatten(s) }"""
+    weights, x = {"K": normal(2, 8, 1, 1), "B": normal(2)}, normal(5, 8, 3, 3)
+    onnx.save(build_model(graph, weights, opset=18), tmp_path / "float.onnx")
+    quantization.quantize_dynamic(tmp_path / "float.onnx", tmp_path / "int8.onnx")
+    artifacts = generate(tmp_path / "int8.onnx", tmp_path, *HEAD)
+    state = artifacts.open()[0]
+    assert_close(exported(artifacts, state, {"x": x})["logits"], head_of(state, x.mean((2, 3))))
