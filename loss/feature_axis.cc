@@ -10,13 +10,25 @@
 namespace onnxgrad {
 namespace {
 
-// Whether `x` is a weight, but for its type or layout.
+// Whether `x` is a weight, but for its type, its layout or a function such as a normalization.
 bool IsStoredWeight(Value x) {
-  while (Producer(x) != nullptr &&
-         IsOneOf(Producer(x)->op_type, {"Cast", "DequantizeLinear", "Identity", "QuantizeLinear",
-                                        "Reshape", "Transpose", "Unsqueeze"}))
+  while (Producer(x) != nullptr && x.def()->tensor == nullptr &&
+         IsOneOf(Producer(x)->op_type,
+                 {"Cast", "DequantizeLinear", "Div", "Expand", "Identity", "LpNormalization",
+                  "QuantizeLinear", "Reshape", "Softmax", "Transpose", "Unsqueeze"}))
     x = Producer(x)->inputs[0];
   return x && x.def()->tensor != nullptr;
+}
+
+// The axes of its input that a Gather of one index or a reduction takes away.
+std::optional<Ints> DroppedAxes(const NodeView& n) {
+  if (!n.x() || !n.x().has_rank() || n.y().rank() >= n.x().rank()) return std::nullopt;
+  std::optional<Ints> axes;
+  if (n.op_type() == "Gather") axes = Ints{n.Int("axis")};
+  if (n.op_type().starts_with("Reduce")) axes = n.x(1) ? n.x(1).constant_ints() : n.IntList("axes");
+  if (!axes) return std::nullopt;
+  for (int64_t& axis : *axes) axis = n.x().axis(axis);
+  return axes;
 }
 
 // The axis of the result that only the weight has.
@@ -45,15 +57,15 @@ class LayerSearch {
     const std::string& op = node->op_type;
     const int64_t last = x.rank() - 1;
     if (absl::StrContains(op, "Conv") || op.ends_with("Pool") ||
-        IsOneOf(op, {"BatchNormalization", "GroupNormalization"}))
+        IsOneOf(op, {"BatchNormalization", "GroupNormalization", "InstanceNormalization"}))
       return op.starts_with("Nhwc") || n.Int("channels_last") != 0 ? last : 1;
-    if (absl::StrContains(op, "MatMul") || op.ends_with("Gemm")) {
-      // A product with a vector leaves one number for each position, and no features.
-      if (op == "MatMul" && (!HasMatrixRank(n.x(0)) || !HasMatrixRank(n.x(1)))) return std::nullopt;
+    // Before GroupNormalization had an operator, it was written so.
+    if (op == "Reshape" && ProducerIf(n.x(), "InstanceNormalization") != nullptr) return 1;
+    if (op == "MatMul") return AxisOfProduct(n);
+    if (absl::StrContains(op, "MatMul") || op.ends_with("Gemm"))
       return IsStoredWeight(n.x(0)) && !IsStoredWeight(n.x(1)) ? last - 1 : last;
-    }
-    if (op.ends_with("LayerNormalization") ||
-        IsOneOf(op, {"RMSNormalization", "LSTM", "GRU", "RNN"}) ||
+    const bool is_norm = op.ends_with("LayerNormalization") || op == "RMSNormalization";
+    if ((is_norm && x.axis(n.Int("axis", -1)) == last) || IsOneOf(op, {"LSTM", "GRU", "RNN"}) ||
         (op == "Gather" && IsStoredWeight(n.x()) && n.Int("axis") == 0 && HasMatrixRank(n.x())))
       return last;
     if (op == "Einsum") return EinsumAxis(n);
@@ -62,17 +74,45 @@ class LayerSearch {
       const std::optional<int64_t> before = AxisOf(n.x());
       return before ? AxisAfter(n, *before) : std::nullopt;
     }
+    if (const std::optional<Ints> dropped = DroppedAxes(n)) {
+      const std::optional<int64_t> axis = AxisOf(n.x());
+      if (!axis || std::ranges::count(*dropped, *axis) > 0) return std::nullopt;
+      return *axis - std::ranges::count_if(*dropped, [&](int64_t other) { return other < *axis; });
+    }
     // Any other operator that keeps the rank leaves the axes in their places.
     for (const Value input : node->inputs) {
       if (!input || !input.has_rank() || input.rank() != x.rank()) continue;
       const std::optional<int64_t> axis = AxisOf(input);
       if (axis && input.dim(*axis).Is(1) == x.dim(*axis).Is(1)) return axis;
+      if (op == "Concat" && axis == x.axis(n.Int("axis"))) return axis;  // One head for each class.
     }
     return std::nullopt;
   }
 
  private:
   static bool HasMatrixRank(Value x) { return x.has_rank() && x.rank() > 1; }
+
+  std::optional<int64_t> AxisOfProduct(const NodeView& n) {
+    const Value left = n.x(0);
+    const Value right = n.x(1);
+    const int64_t last = n.y().rank() - 1;
+    // A product with a vector leaves one number for each position, and no features.
+    if (!HasMatrixRank(left) || !HasMatrixRank(right)) return std::nullopt;
+    // A matrix that all examples share is a weight, however the model computes it.
+    const auto is_weight = [last](Value x) {
+      return IsStoredWeight(x) || (last > 1 && x.rank() == 2);
+    };
+    if (is_weight(right)) return last;
+    const std::optional<int64_t> before = AxisOf(right);
+    if (before == right.rank() - 1) {
+      // Attention, or a graph's adjacency, mixes the positions and leaves the features.
+      const bool may_be_layer = is_weight(left) && !Same(left.dim(-1), left.dim(-2));
+      return may_be_layer ? std::nullopt : std::optional(last);
+    }
+    if (is_weight(left)) return last - 1;
+    // Of two sets of features that are compared, either may stand for the classes.
+    return before ? std::nullopt : std::optional(last);
+  }
 
   int steps_left_ = 1000;
 };

@@ -10,6 +10,7 @@ import onnxgrad
 from onnxgrad import onnxblock
 
 WEIGHTS = {"W": normal(5, 5), "B": normal(5), "K1": normal(5, 5, 1), "K2": normal(5, 5, 1, 1)}
+WEIGHTS |= {"G": normal(5, 5, 5), "V": normal(5, 1)}
 # The sizes after the batch, the nodes, and the axis of the classes.
 LAST_LAYERS = {
     "linear": ("5, 5", "h = MatMul(x, W)  y = Add(h, B)", 2),
@@ -22,6 +23,37 @@ LAST_LAYERS = {
         "5, 5, 5",
         "h = Conv(x, K2)  r = Relu(h)  y = Transpose<perm=[0, 2, 3, 1]>(r)",
         3,
+    ),
+    "a normalized weight on the left": ("5, 5", "n = LpNormalization(W)  y = MatMul(n, x)", 1),
+    "a factorized weight": ("5, 5", "f = MatMul(W, W)  t = Transpose(f)  y = MatMul(x, t)", 2),
+    "linear, then a graph's adjacency": ("5, 5", "h = MatMul(x, W)  y = MatMul(W, h)", 2),
+    "a head for each class": (
+        "5, 5",
+        "h = MatMul(x, V)  s = Sin(h)  c = Cos(h)  y = Concat<axis=-1>(h, s, c, s, h)",
+        2,
+    ),
+    "convolution, then a norm over the image": (
+        "5, 5, 5",
+        "h = Conv(x, K2)  y = LayerNormalization<axis=1>(h, G)",
+        1,
+    ),
+    "convolution, then a norm in groups": (
+        "5, 5, 5",
+        """h = Conv(x, K2)  s = Constant<value_ints=[0, 5, -1]>()  groups = Reshape(h, s)
+        n = InstanceNormalization(groups, B, B)  whole = Shape(x)  y = Reshape(n, whole)""",
+        1,
+    ),
+    "convolution, then a mean": (
+        "5, 5",
+        """a = Constant<value_ints=[2]>()  image = Unsqueeze(x, a)  h = Conv(image, K2)
+        y = ReduceMean<keepdims=0>(h, a)""",
+        1,
+    ),
+    "linear, then one index": (
+        "5, 5",
+        """a = Constant<value_ints=[1]>()  u = Unsqueeze(x, a)  h = MatMul(u, W)
+        i = Constant<value_int=0>()  y = Gather<axis=1>(h, i)""",
+        2,
     ),
     "Gemm on rows": (
         "5, 5",
@@ -70,3 +102,8 @@ def test_without_a_layer_only_one_fixed_size_tells(tmp_path):
     generate(model, tmp_path, "--loss", "cross-entropy", "--class-axis", 2)
     with onnxblock.base(model), pytest.raises(onnxgrad.Error, match="class_axis"):
         onnxblock.loss.CrossEntropyLoss()("y")
+
+
+def test_two_sets_of_features_that_are_compared_do_not_tell(tmp_path):
+    model = classifier("5, 5", "queries = MatMul(x, W)  p = Conv(x, K1)  y = MatMul(queries, p)")
+    assert "--class-axis" in refusal(model, tmp_path, "--loss", "cross-entropy")
