@@ -22,17 +22,30 @@ bool NameHas(const std::string& name, const char* part) {
   return absl::StrContains(absl::AsciiStrToLower(name), part);
 }
 
-bool IsMaskOrLengths(const Port& input) {
-  if (!IsTensor(input.type) || !input.value.has_rank()) return false;
+bool IsNamedAsMaskOrLengths(const Port& input) {
   if (input.value.rank() == 1) return NameHas(input.name, "len");
-  return input.value.rank() > 1 && (NameHas(input.name, "mask") || NameHas(input.name, "padding"));
+  return NameHas(input.name, "mask") || NameHas(input.name, "padding");
+}
+
+// [batch, length], perhaps with further axes of size 1.
+bool HasMaskShape(Value x) {
+  const auto is_long = [](const Dim& dim) { return !dim.Is(1); };
+  return x.rank() > 1 && std::count_if(x.shape().begin() + 1, x.shape().end(), is_long) <= 1;
+}
+
+Dim MaskLength(Value mask) { return Product(std::span(mask.shape()).subspan(1)); }
+
+Value BeforeReshaping(Value x) {
+  while (Producer(x) != nullptr && !x.def()->contents &&
+         IsOneOf(Producer(x)->op_type,
+                 {"Cast", "CastLike", "Expand", "Identity", "Reshape", "Unsqueeze"}))
+    x = Producer(x)->inputs[0];
+  return x;
 }
 
 // The number that fills all of `x`, if that shows.
 std::optional<double> Filler(Value x) {
-  while (Producer(x) != nullptr && !x.def()->contents &&
-         IsOneOf(Producer(x)->op_type, {"Cast", "CastLike", "Expand", "Identity", "Reshape"}))
-    x = Producer(x)->inputs[0];
+  x = BeforeReshaping(x);
   const Node* full = ProducerIf(x, "ConstantOfShape");
   if (full == nullptr) {
     // Value::constant_scalar would keep a float from training.
@@ -63,7 +76,12 @@ class MaskReading {
     return marks_real_ ? Form::kMarksReal : Form::kMarksPadding;
   }
 
+  // Whether the mask that was read keeps positions from attention, which only padding does.
+  bool hides_from_attention() const { return hides_from_attention_; }
+
  private:
+  static constexpr double kHugelyNegative = -1e4;
+
   // The node's input `slot` is not zero where the mask is not, or if `inverted` where it is.
   void Visit(const NodeView& n, size_t slot, bool inverted) {
     const std::string& op = n.op_type();
@@ -82,30 +100,66 @@ class MaskReading {
       pass_on(op == "Less");
     } else if (op == "Mul") {
       // A constant factor makes a bias of the mask, which hides the positions where it is not zero.
+      hides_from_attention_ |= other <= kHugelyNegative;
       if (!std::isnan(other)) return pass_on(false);
       conclude(/*keeps=*/true);
     } else if (op == "Add" && std::isnan(other) && IsFloat(n.y().dtype())) {
+      pass_on(false);  // To scores, or to a causal mask.
+    } else if (op == "Softmax") {
       conclude(/*keeps=*/false);
     } else if (op == "Where" && slot == 0) {
       const std::optional<double> if_true = Filler(n.x(1));
       const std::optional<double> if_false = Filler(n.x(2));
       // A computed branch is what is kept. Of two constants, the larger is.
       if (if_true != if_false) conclude(!if_true || (if_false && *if_true > *if_false));
+      hides_from_attention_ |=
+          std::min(if_true.value_or(0), if_false.value_or(0)) <= kHugelyNegative;
     }
   }
 
   absl::flat_hash_map<const ValueDef*, bool> is_inverted_;
   bool marks_real_ = false;
   bool marks_padding_ = false;
+  bool hides_from_attention_ = false;
 };
 
-std::optional<Form> FormOf(const Port& input, Value x) {
-  if (input.value.rank() == 1)
-    return IsInteger(input.value.dtype()) ? std::optional(Form::kLengths) : std::nullopt;
-  if (input.value.rank() != 2) return std::nullopt;
-  if (input.name.ends_with("attention_mask")) return Form::kMarksReal;
-  if (const std::optional<Form> form = MaskReading().Read(input.value, x)) return form;
-  return NameHas(input.name, "pad") ? std::nullopt : std::optional(Form::kMarksReal);
+// Whether a recurrent layer stops at these numbers, or only the positions below them are kept.
+bool CountsPositions(Value numbers, Value x) {
+  constexpr size_t kSequenceLengths = 4;
+  return std::ranges::any_of(AllNodes({x}), [&](const Node* node) {
+    const NodeView n = View(*node);
+    const auto reads = [&](size_t slot) {
+      return n.x(slot) && Identical(BeforeReshaping(n.x(slot)), numbers);
+    };
+    const std::string& op = node->op_type;
+    if (IsOneOf(op, {"LSTM", "GRU", "RNN"})) return reads(kSequenceLengths);
+    const bool is_below = (op == "Less" && reads(1)) || (op == "Greater" && reads(0));
+    const bool is_rest = (op == "GreaterOrEqual" && reads(1)) || (op == "LessOrEqual" && reads(0));
+    return (is_below || is_rest) && n.y().has_rank() && n.y().rank() > 1 &&
+           MaskReading().Read(n.y(), x) == (is_below ? Form::kMarksReal : Form::kMarksPadding);
+  });
+}
+
+// By its name, or by what the model does with it.
+bool IsMaskOrLengths(const Port& input, Value x) {
+  const Value value = input.value;
+  if (!IsTensor(input.type) || !value.has_rank() || value.rank() == 0) return false;
+  if (IsNamedAsMaskOrLengths(input)) return true;
+  if (value.rank() == 1) return IsInteger(value.dtype()) && CountsPositions(value, x);
+  MaskReading reading;
+  // Token ids that are compared with the id of padding make a mask too, but are none.
+  return !IsInteger(value.dtype()) && HasMaskShape(value) && reading.Read(value, x) &&
+         reading.hides_from_attention();
+}
+
+std::optional<Form> FormOf(const std::string& name, Value value, Value x) {
+  if (value.rank() == 1)
+    return IsInteger(value.dtype()) ? std::optional(Form::kLengths) : std::nullopt;
+  if (!HasMaskShape(value)) return std::nullopt;
+  // As the tokenizers of Hugging Face make it.
+  if (name.ends_with("attention_mask") && IsInteger(value.dtype())) return Form::kMarksReal;
+  if (const std::optional<Form> form = MaskReading().Read(value, x)) return form;
+  return NameHas(name, "pad") ? std::nullopt : std::optional(Form::kMarksReal);
 }
 
 // The lengths that the model's inputs have, beside their batch.
@@ -132,7 +186,7 @@ bool Locate(Padding& padding, Value x, const Ints& axes, const Ports& inputs) {
         padding.frames = AsStridedLength(size, length);
     }
     const auto is_size = [&size](const Dim& length) { return Same(size, length); };
-    const Dim covered = padding.value.dim(1);
+    const Dim covered = is_mask ? MaskLength(padding.value) : Dim();
     // A mask's dim may have another name than the equal one of the data.
     const bool may_be_equal = is_mask && axes.size() == 1 && !Differ(size, covered) &&
                               !absl::StrContains(size.ToString(), "//");
@@ -163,13 +217,12 @@ absl::StatusOr<Padding> NamedPadding(Value x, const Ints& axes, const ImportedMo
   }
   const Value value = found->second;
   const int64_t rank = IsTensor(value.type()) && value.has_rank() ? value.rank() : 0;
-  if (rank != 2 && (rank != 1 || !IsInteger(value.dtype())))
+  if (rank == 0 || !(rank == 1 ? IsInteger(value.dtype()) : HasMaskShape(value)))
     return Unclear(x, Text(Describe(value), " is neither a mask nor lengths"));
-  Padding padding{name, value, rank == 1 ? Form::kLengths : Form::kMarksReal};
-  if (rank == 2) padding.form = MaskReading().Read(value, x).value_or(Form::kMarksReal);
+  Padding padding{name, value, FormOf(name, value, x).value_or(Form::kMarksReal)};
   const bool is_input = std::ranges::count(model.inputs, name, &Port::name) > 0;
   if (!Locate(padding, x, axes, model.inputs)) {
-    if (axes.size() > 1 || rank == 2 || is_input)
+    if (axes.size() > 1 || rank > 1 || is_input)
       return Unclear(x, Text("none of its axes is known to follow ", Describe(value)));
     padding.axis = axes[0];
   }
@@ -189,14 +242,14 @@ absl::StatusOr<std::optional<Padding>> FindPadding(Value x, const Ints& axes,
   std::vector<Padding> fitting;
   std::optional<Port> unexplained;
   for (const Port& input : model.inputs) {
-    if (!IsMaskOrLengths(input)) continue;
-    const std::optional<Form> form = FormOf(input, x);
+    if (!IsMaskOrLengths(input, x)) continue;
+    const std::optional<Form> form = FormOf(input.name, input.value, x);
     Padding padding{input.name, input.value, form.value_or(Form::kMarksReal)};
     const bool is_read = needed.contains(input.value.def());
     if (form && Locate(padding, x, axes, model.inputs)) {
       // What the features do not read may belong to another tower of the model.
       if (is_read || padding.form == Form::kLengths || padding.frames ||
-          Same(input.value.dim(1), x.dim(padding.axis)))
+          Same(MaskLength(input.value), x.dim(padding.axis)))
         fitting.push_back(padding);
     } else if (is_read) {
       unexplained = input;
@@ -206,7 +259,7 @@ absl::StatusOr<std::optional<Padding>> FindPadding(Value x, const Ints& axes,
     if (std::ranges::any_of(fitting, is_better)) std::erase_if(fitting, std::not_fn(is_better));
   };
   keep_best([&](const Padding& p) { return needed.contains(p.value.def()); });
-  keep_best([&](const Padding& p) { return Same(p.value.dim(1), x.dim(p.axis)); });
+  keep_best([&](const Padding& p) { return Same(MaskLength(p.value), x.dim(p.axis)); });
   keep_best([](const Padding& p) { return p.name == "decoder_attention_mask"; });
   keep_best([](const Padding& p) { return p.name == "attention_mask"; });
   if (fitting.size() > 1)
@@ -219,7 +272,7 @@ absl::StatusOr<std::optional<Padding>> FindPadding(Value x, const Ints& axes,
 
 Value RealPositions(Value x, const Padding& padding) {
   const Value size = SizeOf(x, padding.axis);
-  const Value given = padding.value;
+  const Value given = padding.value.rank() > 2 ? Op("Flatten", {padding.value}) : padding.value;
   const auto to_frames = [&padding](Value samples) {
     if (!padding.frames) return samples;
     const auto [factor, offset, divisor] = *padding.frames;

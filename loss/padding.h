@@ -16,7 +16,7 @@ struct Padding {
   enum class Form : uint8_t { kMarksReal, kMarksPadding, kLengths };
 
   std::string name;  // Of the model's tensor that tells.
-  Value value;       // That tensor: a mask [batch, length], or the lengths [batch].
+  Value value;       // That tensor: a mask such as [batch, length], or the lengths [batch].
   Form form = Form::kMarksReal;
   int64_t axis = 1;                     // Of the padded tensor.
   std::optional<StridedLength> frames;  // If the tensor counts samples, which become frames.

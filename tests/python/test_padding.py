@@ -40,6 +40,32 @@ MARKINGS = {
         ~REAL,
     ),
     "lengths": ("int64[n] lengths", f"{COUNTED}  kept = Where(is_real, x, zero)", LENGTHS),
+    "lengths of any name": (
+        "int64[n] sizes_in",
+        f"{COUNTED.replace('lengths', 'sizes_in')}  kept = Where(is_real, x, zero)",
+        LENGTHS,
+    ),
+    "an attention mask, true at the padding": (
+        "bool[n, t] attention_mask",
+        "c = Unsqueeze(attention_mask, axis)  kept = Where(c, zero, x)",
+        ~REAL,
+    ),
+    "a mask of any name": (
+        "bool[n, t] arg1",
+        """c = Unsqueeze(arg1, axis)  low = Constant<value_float=-1e9>()  s = Where(c, low, x)
+        kept = Softmax<axis=1>(s)""",
+        ~REAL,
+    ),
+    "added to the scores": (
+        "float[n, t] attention_mask",
+        "c = Unsqueeze(attention_mask, axis)  s = Add(x, c)  kept = Softmax<axis=1>(s)",
+        np.where(REAL, 0, -1e9).astype(np.float32),
+    ),
+    "with a further axis": (
+        "float[n, t, 1] mask",
+        "kept = Mul(x, mask)",
+        REAL[..., None].astype(np.float32),
+    ),
 }
 # The nodes that make `y` of `kept`, and the number of frames for a number of samples.
 ENCODERS = {
@@ -93,7 +119,7 @@ def test_ctc_leaves_the_padding_out(marking, kind, tmp_path):
     expected = functional.ctc_loss(logs, text[text >= 0], frames, (text >= 0).sum(1))
     results = artifacts.run(feeds | {"labels": labels})
     assert_close(results["loss"], expected.detach())
-    if kind == "tokens":
+    if kind == "tokens" and "Softmax" not in MARKINGS[marking][1]:
         expected.backward()
         assert_close(results["x_grad"], scores.grad.numpy() @ WEIGHTS["W"].T)
 
@@ -115,6 +141,17 @@ def test_a_mask_that_cannot_be_read_is_refused_and_the_remedies_work(tmp_path):
         artifacts = generate(model, tmp_path / named, *POOLED, "--padding-mask", named)
         assert artifacts.manifest["head"]["mask"] == named.replace("none", "")
         assert artifacts.open()[1].predict(x, np.zeros((3, 23), "f")).shape == (3, 3)
+
+
+def test_a_recurrent_layer_tells_its_lengths(tmp_path):
+    graph = """g (float[n, t, 3] x, int32[n] counts) => (float[n, t, 4] y) {
+        a = Transpose<perm=[1, 0, 2]>(x)  h = RNN<hidden_size=4>(a, W, R, "", counts)
+        axis = Constant<value_ints=[1]>()  s = Squeeze(h, axis)
+        y = Transpose<perm=[1, 0, 2]>(s) }"""
+    model = build_model(graph, {"W": normal(1, 4, 3), "R": normal(1, 4, 4)})
+    _, module, _ = generate(model, tmp_path, *POOLED).open()
+    counts = LENGTHS.astype(np.int32)
+    assert_close(module.predict(X, counts)[1:2], module.predict(X[1:2, :11], counts[1:2]))
 
 
 def test_the_mask_of_another_tower_is_left_alone(tmp_path):
