@@ -1,5 +1,7 @@
 #include "loss/kind.h"
 
+#include <algorithm>
+
 #include "base/dim.h"
 #include "base/dtype.h"
 #include "loss/feature_axis.h"
@@ -26,8 +28,12 @@ absl::StatusOr<Value> LossContext::Target(const std::string& name,
   const Type type = type_for ? type_for(prediction().type()) : prediction().type();
   const Type declared = type_for ? type_for(given[0].type) : given[0].type;  // In the user's names.
   if (given.size() == 1) {
+    // The name is only our choice, so it yields to one of the model's outputs.
+    std::string free_name = name;
+    while (std::ranges::count(model.outputs, free_name, &Port::name) > 0)
+      free_name.insert(0, "true_");
     inputs.push_back(
-        {name, prediction().arena()->NewInput(type, name), declared, Role::kLossInput});
+        {free_name, prediction().arena()->NewInput(type, free_name), declared, Role::kLossInput});
     return inputs.back().value;
   }
   const Value target = given[1].value;

@@ -221,3 +221,15 @@ def test_huber(delta, tmp_path):
     loss = torch.nn.functional.huber_loss(y, t["target"], delta=delta or 1)
     assert_close(results["loss"], loss.item())
     assert_close(results["W1_grad"], torch.autograd.grad(loss, t["W1"])[0])
+
+
+@pytest.mark.parametrize("target", ["standard", "ort"])
+@pytest.mark.parametrize(("name", "loss"), [("labels", "cross-entropy"), ("target", "mse")])
+def test_the_new_input_yields_its_name_to_an_output(name, loss, target, tmp_path):
+    graph = f"g (float[n, 5] x) => (float[n, 4] {name}) {{ {name} = MatMul(x, w) }}"
+    x, w = normal(3, 5), normal(5, 4)
+    model = build_model(graph, {"w": w})
+    _, module, _ = generate(model, tmp_path, "--loss", loss, target=target).open()
+    truth, oracle = (normal(3, 4), F.mse_loss) if loss == "mse" else (LABELS, F.cross_entropy)
+    expected = oracle(torch.tensor(x @ w), torch.tensor(truth))
+    assert_close(module(x=x, **{f"true_{name}": truth}), expected)
