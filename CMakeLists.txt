@@ -69,6 +69,9 @@ block()
   onnxgrad_add_part(train checkpoint)
 endblock()
 target_compile_definitions(onnxgrad_base PRIVATE ONNXGRAD_VERSION="${PROJECT_VERSION}")
+# Without optimisation, Eigen takes minutes to merge the adapters of a small language model.
+set_source_files_properties(base/matrix.cc PROPERTIES
+  COMPILE_OPTIONS $<$<CONFIG:Debug>:-O2>)
 include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(copy_file_range unistd.h ONNXGRAD_HAS_COPY_FILE_RANGE)
 if(ONNXGRAD_HAS_COPY_FILE_RANGE)
@@ -96,15 +99,12 @@ onnxgrad_add_part(loss onnx_io)
 onnxgrad_add_part(optim blocks)
 onnxgrad_add_part(parameters autograd passes checkpoint)
 onnxgrad_add_part(targets parameters optim)
-onnxgrad_add_part(artifacts targets loss)
+onnxgrad_add_part(export targets loss)
+onnxgrad_add_part(artifacts export)
 
 onnxgrad_list_files(loss/kinds loss/kind.h LossKind)
 onnxgrad_list_files(optim/kinds optim/kind.h OptimizerKind)
 onnxgrad_list_files(parameters/exporters parameters/exporter.h Exporter)
-
-# Without optimisation, Eigen takes minutes to merge the adapters of a small language model.
-set_source_files_properties(parameters/adapters/matrix.cc PROPERTIES
-  COMPILE_OPTIONS $<$<CONFIG:Debug>:-O2>)
 
 # The tests link the parts to reach the internals; everyone else links the shared library.
 add_library(onnxgrad SHARED ${onnxgrad_objects})

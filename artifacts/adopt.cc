@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "artifacts/export/original.h"
 #include "artifacts/loss_scale.h"
 #include "base/dim.h"
 #include "base/dtype.h"
@@ -11,6 +10,8 @@
 #include "checkpoint/checkpoint_file.h"
 #include "checkpoint/file_names.h"
 #include "checkpoint/origin.h"
+#include "checkpoint/original_path.h"
+#include "export/original.h"
 #include "optim/update.h"
 #include "targets/network.h"
 #include "targets/ort_optimizer.h"
@@ -51,7 +52,8 @@ class Adoption {
                               training.source.constants.end());
     TakeManifest();
     RETURN_IF_ERROR(TakeOptimizer());
-    return TakeCheckpoint();
+    RETURN_IF_ERROR(TakeCheckpoint());
+    return TakeOriginal();
   }
 
  private:
@@ -194,10 +196,20 @@ class Adoption {
     manifest.models.clear();
     manifest.files.clear();
     manifest.referenced_files.clear();
-    if (manifest.original && !manifest.original->path.empty()) {
-      manifest.original->path =
-          PathFrom(g_.options.output_directory, g_.options.adopt / manifest.original->path);
-    }
+  }
+
+  // The new set's export is planned on the original, wherever that can be found.
+  absl::Status TakeOriginal() {
+    if (!g_.manifest.original) return absl::OkStatus();
+    std::string& path = g_.manifest.original->path;
+    path = fs::path(path).filename();  // The earlier path starts from another folder.
+    const ExportOptions options{.on_progress = g_.options.on_progress};
+    ExportJob job{options, set_};
+    const absl::StatusOr<ModelFile::Ptr> original = OpenOriginal(job);
+    if (!original.ok()) return IsObstacle(original.status()) ? absl::OkStatus() : original.status();
+    g_.original = *original;
+    path = PathToOriginal(g_.options.output_directory, g_.original->paths().front());
+    return absl::OkStatus();
   }
 
   absl::Status TakeOptimizer() {

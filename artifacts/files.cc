@@ -11,6 +11,7 @@
 #include "checkpoint/file_names.h"
 #include "checkpoint/manifest.h"
 #include "checkpoint/origin.h"
+#include "export/plan.h"
 #include "parameters/adapters/choose.h"
 #include "parameters/names.h"
 #include "targets/custom_ort_optimizer.h"
@@ -144,10 +145,34 @@ absl::StatusOr<std::vector<OutputFile>> ModelFiles(Generation& g, const std::str
   return files;
 }
 
+// Describes the plan in the manifest.
+std::vector<OutputFile> ExportPlanFiles(Generation& g, const Checkpoint& checkpoint,
+                                        const std::vector<OutputFile>& model_files) {
+  SetToPlan set{g.options.prefix, g.manifest, g.models.evaluation, checkpoint};
+  for (const OutputFile& file : model_files) {
+    const bool holds_weights =
+        g.options.target == Target::kOrt && file.name == g.manifest.models.at("eval").file;
+    if (holds_weights || file.name == g.options.prefix + kWeightsFile) set.files.push_back(file);
+  }
+  for (const auto& [path, name] : DataInFolder(*g.files.front(), g.options.output_directory)) {
+    if (std::ranges::count(g.manifest.referenced_files, name, &Report::File::name) > 0)
+      set.referenced_files[path] = name;
+  }
+  set.original = std::move(g.original);
+  if (g.adopted) {
+    set.adopted_eval_model = g.files.at(1);
+    set.adopted_frozen = g.graphs.parameters.frozen;
+  }
+  PlannedExport planned = PlanExport(set);
+  g.manifest.export_plan = std::move(planned.description);
+  return std::move(planned.files);
+}
+
 // The manifest comes last.
 absl::StatusOr<std::vector<OutputFile>> AllFiles(Generation& g, const Checkpoint& checkpoint) {
   ASSIGN_OR_RETURN(std::vector<OutputFile> files, ModelFiles(g, checkpoint.origin));
   const size_t returned = g.options.return_models ? files.size() : 0;
+  std::ranges::move(ExportPlanFiles(g, checkpoint, files), std::back_inserter(files));
   ASSIGN_OR_RETURN(const std::vector<OutputFile> checkpoints,
                    CheckpointFiles(checkpoint, g.options));
   files.insert(files.end(), checkpoints.begin(), checkpoints.end());

@@ -19,6 +19,7 @@ struct Generation {
   std::filesystem::path model_path;  // Empty if the model came as bytes.
   Rebuilt rebuilt = Rebuilt::kNothing;
   std::vector<ModelFile::Ptr> files;  // All that are read, the model first.
+  ModelFile::Ptr original;            // A copy that no pass edits. An adopted set may lack it.
   std::optional<Optimizer> optimizer;
   GradientRegistry custom_rules;
   std::optional<Rules> rules;  // The built-in ones and those.

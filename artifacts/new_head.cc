@@ -17,8 +17,18 @@ struct Footing {
   std::optional<Quantization> quantization;  // If the features are integers.
 };
 
+// Empty for a tensor within a function or a fused operator.
+std::string NameIn(const ImportedModel& model, Value value) {
+  std::string name;
+  for (const std::string& candidate : model.names()) {
+    if (Identical(model.values.at(candidate), value)) name = candidate;
+  }
+  return name;
+}
+
 // The input of the linear layer in which the model ends, or else its output.
-Footing FindFooting(const Ports& outputs) {
+Footing FindFooting(const ImportedModel& model) {
+  const Ports& outputs = model.outputs;
   const auto floats = std::ranges::find_if(
       outputs, [](const Port& port) { return IsTensor(port.type) && IsFloat(port.type.dtype); });
   const Value output =
@@ -39,10 +49,18 @@ Footing FindFooting(const Ports& outputs) {
         Same(whole.dim(-1), x.dim(-1)))
       x = whole;
   }
-  if (!layer->x_scale) return {x, layer->operand.weight};
-  const std::optional<double> scale = layer->x_scale.constant_scalar();
-  const std::optional<double> zero =
-      layer->x_zero_point ? layer->x_zero_point.constant_scalar() : 0;
+  Value x_scale = layer->x_scale;
+  Value x_zero_point = layer->x_zero_point;
+  // QGemm dequantizes its input itself, so the tuned model's head must stand on the integers.
+  if (const Node* dequantize = ProducerIf(x, "DequantizeLinear");
+      dequantize != nullptr && NameIn(model, x).empty()) {
+    x = View(*dequantize).x(0);
+    x_scale = View(*dequantize).x(1);
+    x_zero_point = View(*dequantize).x(2);
+  }
+  if (!x_scale) return {x, layer->operand.weight};
+  const std::optional<double> scale = x_scale.constant_scalar();
+  const std::optional<double> zero = x_zero_point ? x_zero_point.constant_scalar() : 0;
   if (!scale || !zero) return {x};  // The caller refuses integers.
   return {x, layer->operand.weight, Quantization{*scale, *zero}};
 }
@@ -54,7 +72,7 @@ absl::StatusOr<Footing> ChooseFooting(const ImportedModel& model, const std::str
   }
   const Footing footing = !name.empty()           ? Footing{model.values.at(name)}
                           : model.outputs.empty() ? Footing()
-                                                  : FindFooting(model.outputs);
+                                                  : FindFooting(model);
   const Value x = footing.features;
   if (x && IsTensor(x.type()) && (IsFloat(x.dtype()) || footing.quantization) && x.has_rank() &&
       x.rank() > 1)
@@ -85,19 +103,6 @@ absl::Status CutAt(const Values& head_inputs, ImportedModel& model) {
 }
 
 }  // namespace
-
-Value RealFeatures(Value features, const std::optional<Quantization>& quantization) {
-  if (!quantization) return features;
-  const Builder builder = features.builder();
-  return Op("DequantizeLinear", {features, builder.Scalar(quantization->scale, DType::kFloat32),
-                                 builder.Scalar(quantization->zero_point, features.dtype())});
-}
-
-Value ApplyHead(Value features, const Pooling& pooling, Value weight, Value bias) {
-  const Value x = Pooled(features, pooling);
-  return x.rank() == 2 ? Op("Gemm", {x, weight, bias}, {{"transB", 1}})
-                       : MatMul(x, Transpose(weight, {1, 0})) + bias;
-}
 
 absl::Status AddNewHead(Generation& g) {
   const Options& options = g.options;
@@ -132,10 +137,7 @@ absl::Status AddNewHead(Generation& g) {
                    "tensor with --head-input; `onnxgrad inspect` lists some.");
   }
 
-  std::string name;  // Stays empty for a tensor within a function.
-  for (const std::string& candidate : model.names()) {
-    if (Identical(model.values.at(candidate), footing.features)) name = candidate;
-  }
+  const std::string name = NameIn(model, footing.features);
   Values head_inputs = {footing.features};
   if (pooling.padding) head_inputs.push_back(pooling.padding->value);
   RETURN_IF_ERROR(CutAt(head_inputs, model));

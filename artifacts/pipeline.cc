@@ -5,10 +5,8 @@
 
 #include "artifacts/adopt.h"
 #include "artifacts/check_options.h"
-#include "artifacts/export/original.h"
 #include "artifacts/files.h"
 #include "artifacts/forward.h"
-#include "artifacts/free_batch/free_batch.h"
 #include "artifacts/groups.h"
 #include "artifacts/guard_loss.h"
 #include "artifacts/loss_scale.h"
@@ -20,10 +18,12 @@
 #include "autograd/differentiate.h"
 #include "autograd/tiling/tiling.h"
 #include "blocks/tiles.h"
+#include "export/original.h"
 #include "ir/schema.h"
 #include "parameters/adapters/choose.h"
 #include "passes/eval_mode.h"
 #include "passes/fold_transposes.h"
+#include "passes/free_batch/free_batch.h"
 #include "passes/memory/early_masks.h"
 #include "passes/memory/late_weights.h"
 #include "passes/memory/recompute.h"
@@ -46,6 +46,7 @@ unsigned Destinations(const Generation& g) {
 absl::Status RecordOriginal(Generation& g) {
   ASSIGN_OR_RETURN(g.manifest.original,
                    DescribeOriginal(*g.files.front(), g.model_path, g.options));
+  g.original = std::make_shared<ModelFile>(*g.files.front());
   return absl::OkStatus();
 }
 

@@ -75,6 +75,10 @@ Bytes Bytes::Generated(uint64_t size, uint64_t block_size, BlockSource block) {
   return bytes;
 }
 
+const void* Bytes::generator() const {
+  return source_ != nullptr && source_->block ? source_.get() : nullptr;
+}
+
 Bytes Bytes::Sub(uint64_t offset, uint64_t size) const {
   Bytes part = *this;
   offset = std::min(offset, size_);
@@ -129,8 +133,8 @@ absl::StatusOr<std::string> Bytes::Read() const {
 
 absl::StatusOr<uint64_t> Bytes::Hash() const {
   constexpr uint64_t kChunk = uint64_t{1} << 20U;
-  const bool is_file = !path().empty();
-  if (is_file && source_->hashes.contains({offset_, size_}))
+  const bool is_stored = source_ != nullptr && !source_->block;
+  if (is_stored && source_->hashes.contains({offset_, size_}))
     return source_->hashes.at({offset_, size_});
   XXH3_state_t state;
   XXH3_64bits_reset(&state);
@@ -139,7 +143,7 @@ absl::StatusOr<uint64_t> Bytes::Hash() const {
     XXH3_64bits_update(&state, chunk.data(), chunk.size());
   }
   const uint64_t hash = XXH3_64bits_digest(&state);
-  if (is_file) source_->hashes[{offset_, size_}] = hash;
+  if (is_stored) source_->hashes[{offset_, size_}] = hash;
   return hash;
 }
 

@@ -46,12 +46,15 @@ class Bytes {
 
   uint64_t size() const { return size_; }
 
+  // Identifies the call of Generated that these bytes stem from. Null if they are stored.
+  const void* generator() const;
+
   // The part of the range that lies within these bounds.
   Bytes Sub(uint64_t offset, uint64_t size) const;
 
   absl::StatusOr<std::string> Read() const;
 
-  // XXH3 of all bytes, with 64 bits. A range of a file is read for that only once.
+  // XXH3 of all bytes, with 64 bits. A stored range is read for that only once.
   absl::StatusOr<uint64_t> Hash() const;
 
   // For copying from file to file: the path (empty if there is none), and where the range starts.

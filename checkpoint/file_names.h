@@ -12,11 +12,14 @@ inline constexpr char kOrtCheckpointFile[] = "checkpoint";
 inline constexpr char kOrtCheckpointDataFile[] = "checkpoint.data";
 inline constexpr char kNominalCheckpointFile[] = "nominal_checkpoint";
 inline constexpr char kSafetensorsFile[] = "checkpoint.safetensors";
+inline constexpr char kExportPlanFile[] = "export_plan.json";
+inline constexpr char kExportDataFile[] = "export_plan.data";
 
 inline constexpr const char* kAllArtifactFiles[] = {
-    "training_model.onnx", "eval_model.onnx",  "optimizer_model.onnx", "step_model.onnx",
-    kWeightsFile,          kOrtCheckpointFile, kOrtCheckpointDataFile, kNominalCheckpointFile,
-    kSafetensorsFile,      kManifestFile,      "prediction_model.onnx"};
+    "training_model.onnx", "eval_model.onnx",  "optimizer_model.onnx",  "step_model.onnx",
+    kWeightsFile,          kOrtCheckpointFile, kOrtCheckpointDataFile,  kNominalCheckpointFile,
+    kSafetensorsFile,      kManifestFile,      "prediction_model.onnx", kExportPlanFile,
+    kExportDataFile};
 
 }  // namespace onnxgrad
 

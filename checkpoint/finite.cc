@@ -1,5 +1,6 @@
 #include "checkpoint/finite.h"
 
+#include <algorithm>
 #include <cstring>
 #include <string_view>
 
@@ -55,6 +56,14 @@ absl::Status CheckFinite(const Checkpoint& checkpoint, const char* consequence) 
     }
   }
   return absl::OkStatus();
+}
+
+absl::Status CheckFiniteForExport(Checkpoint checkpoint, const Manifest& manifest) {
+  for (StoredTensor& stored : checkpoint.tensors) {
+    stored.trainable = stored.trainable || std::ranges::count(manifest.statistics, stored.name,
+                                                              &Report::Entry::name) > 0;
+  }
+  return CheckFinite(checkpoint, "nothing is exported");
 }
 
 }  // namespace onnxgrad

@@ -146,6 +146,23 @@ void Read(const OrderedJson& list, std::vector<Item>& items) {
   for (const OrderedJson& json : list) Read(json, items.emplace_back());
 }
 
+OrderedJson Write(const Manifest::ExportPlan& plan) {
+  if (plan.file.empty()) return {{"obstacle", plan.obstacle}};
+  return {{"file", plan.file},
+          {"id", plan.id},
+          {"inputs", Write(plan.inputs)},
+          {"outputs", Write(plan.outputs)}};
+}
+
+void Read(const OrderedJson& json, Manifest::ExportPlan& plan) {
+  plan.obstacle = json.value("obstacle", "");
+  if (!json.contains("file")) return;
+  json["file"].get_to(plan.file);
+  json.at("id").get_to(plan.id);
+  Read(json.at("inputs"), plan.inputs);
+  Read(json.at("outputs"), plan.outputs);
+}
+
 OrderedJson Write(const Settings& settings) {
   const auto to_json = []<typename T>(const T& value) {
     if constexpr (std::is_same_v<T, std::monostate>) {
@@ -201,6 +218,7 @@ void Read(const OrderedJson& json, Manifest& manifest) {
   manifest.free_batch = json.value("free_batch", false);
   if (json.contains("original"))
     manifest.original = {json["original"].value("path", ""), json["original"].at("fingerprint")};
+  if (json.contains("export")) Read(json["export"], manifest.export_plan);
   json.at("checkpoint").get_to(manifest.checkpoint);
   Read(json.at("forward_outputs"), manifest.forward_outputs);
   for (const auto& [key, list] : ParameterLists())
@@ -246,6 +264,7 @@ std::string FormatManifest(const Manifest& manifest) {
   }
   if (const auto& original = manifest.original)
     json["original"] = {{"path", original->path}, {"fingerprint", original->fingerprint}};
+  json["export"] = Write(manifest.export_plan);
   json["files"] = Write(manifest.files);
   json["referenced_files"] = Write(manifest.referenced_files);
   return json.dump(1, ' ', /*ensure_ascii=*/true, OrderedJson::error_handler_t::replace) + "\n";

@@ -21,8 +21,9 @@ class SharedWeights {
   // Without a file name, all tensors stay in the models.
   explicit SharedWeights(std::string file_name = "") : file_name_(std::move(file_name)) {}
 
+  static constexpr uint64_t kLargestInline = 1024;
+
   bool Takes(const Tensor& tensor) const {
-    constexpr uint64_t kLargestInline = 1024;
     return !file_name_.empty() && tensor.data.size() > kLargestInline;
   }
 

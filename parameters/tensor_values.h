@@ -1,4 +1,4 @@
-// Compares and rearranges the elements of weights, a bounded part at a time.
+// Compares the elements of weights, a bounded part at a time.
 
 #ifndef ONNXGRAD_PARAMETERS_TENSOR_VALUES_H_
 #define ONNXGRAD_PARAMETERS_TENSOR_VALUES_H_
@@ -12,9 +12,6 @@ bool AreEqual(const Tensor& a, const Tensor& b);
 
 // Whether a float tensor holds one number throughout, as fresh biases and norms do.
 bool IsUniform(const Tensor& tensor);
-
-// The transpose of a float matrix. The matrix is read only when the result is.
-TensorPtr TransposedTensor(const TensorPtr& matrix);
 
 }  // namespace onnxgrad
 

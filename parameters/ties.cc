@@ -7,6 +7,7 @@
 #include "absl/strings/str_split.h"
 #include "base/dim.h"
 #include "base/dtype.h"
+#include "base/matrix.h"
 #include "parameters/names.h"
 #include "parameters/tensor_values.h"
 

@@ -63,8 +63,19 @@ struct Manifest {
 
   // The model that the artifacts were made from.
   struct Original {
-    std::string path;  // From the manifest's folder, or absolute. Empty if the model was no file.
+    // From the manifest's folder, or absolute, with a checksum in place of each folder's name.
+    // Empty if the model was no file.
+    std::string path;
     std::string fingerprint;
+  };
+
+  // How the set alone gives the tuned model. All is empty before release 0.3.
+  struct ExportPlan {
+    std::string file;
+    std::string id;                     // The plan's files hold the same.
+    std::vector<Report::Entry> inputs;  // Of the tuned model.
+    std::vector<Report::Entry> outputs;
+    std::string obstacle;  // In place of all the above: why the set has no plan.
   };
 
   std::string generator;
@@ -92,6 +103,7 @@ struct Manifest {
   std::vector<std::string> no_decay;  // The parameter groups, by exact names.
   std::map<std::string, double> lr_scale;
   std::vector<WeightRepair> repairs;  // Those that the tuned model needs.
+  ExportPlan export_plan;
 };
 
 // Error codes are those of GenerateArtifacts.

@@ -14,7 +14,7 @@ namespace {
 
 Value Transposed(Value matrix) { return Transpose(matrix, {1, 0}); }
 
-// What the adapter adds to the product. merge.cc recognises this form.
+// What the adapter adds to the product.
 Value ProductUpdate(const WeightProduct& product, Adapter adapter, double scale) {
   const AdapterSite& site = *adapter.site;
   if (site.is_part()) {

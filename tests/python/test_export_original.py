@@ -144,17 +144,17 @@ def test_the_original_is_found_and_checked(tmp_path, capsys):
     assert not onnxgrad.export_model(folder, out, trained).warnings
     assert onnx.load(out) == plain(NEW)
 
-    def falls_back(message):
-        with pytest.warns(errors.CheckpointWarning, match=message):
-            onnxgrad.export_model(folder, out, trained)
-        assert onnx.load(out).producer_name == "onnxgrad"
-        assert_close(run(out, X)["y"], run(plain(NEW), X)["y"])
+    def comes_from_the_set(message):
+        assert not onnxgrad.export_model(folder, out, trained).warnings
+        assert onnx.load(out) == plain(NEW)
+        with pytest.raises(errors.ModelError, match=message):
+            onnxgrad.export_model(folder, out, trained, external_data=True)
 
     moved = (home / "model.onnx").rename(tmp_path / "moved.onnx")
-    falls_back("is gone")
+    comes_from_the_set("is gone")
     for other in (plain(-OLD), plain(OLD, opset=20), function(OLD)):
         onnx.save(other, home / "model.onnx")
-        falls_back("is not the model")
+        comes_from_the_set("is not the model")
         with pytest.raises(errors.ModelError, match="is not the model"):
             onnxgrad.export_model(folder, out, model=home / "model.onnx")
     arguments = ["export", folder, "--checkpoint", trained, "-o", out, "--model", moved]
@@ -166,8 +166,10 @@ def test_the_original_is_found_and_checked(tmp_path, capsys):
 def test_a_model_from_memory_can_be_named_however_it_is_saved(tmp_path):
     folder, out, path = tmp_path / "artifacts", tmp_path / "out.onnx", tmp_path / "model.onnx"
     onnxgrad.artifacts.generate_artifacts(plain(OLD), loss="mse", artifact_directory=folder)
-    with pytest.warns(errors.CheckpointWarning, match="in memory"):
-        onnxgrad.export_model(folder, out)
+    assert not onnxgrad.export_model(folder, out, folder / "checkpoint").warnings
+    assert onnx.load(out) == plain(OLD)
+    with pytest.raises(errors.ModelError, match="in memory"):
+        onnxgrad.export_model(folder, out, output_names=["p"])
     onnx.save(plain(OLD), path, save_as_external_data=True)
     assert not onnxgrad.export_model(folder, out, folder / "checkpoint", model=path).warnings
     assert onnx.load(out).graph.node == plain(OLD).graph.node

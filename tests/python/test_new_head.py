@@ -251,6 +251,7 @@ def test_the_head_replaces_a_statically_quantized_layer(last_layer, form, tmp_pa
     state, module, _ = artifacts.open()
     expected = head_of(state, 1 / (1 + np.exp(-x @ weights["W1"])))
     assert_close(module.predict(x), expected, 2e-2)
+    (tmp_path / "int8.onnx").unlink()
     assert_close(exported(artifacts, state, {"x": x})["logits"], expected, 2e-2)
 
 
