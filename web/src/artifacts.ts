@@ -106,6 +106,14 @@ export class Artifacts {
     );
   }
 
+  /** Any file that the manifest lists. */
+  readNamed(name: string): Promise<Uint8Array> {
+    const { files, referenced_files = [] } = this.manifest;
+    const listed = [...files, ...referenced_files].find((file) => file.name === name);
+    if (listed) return this.readListed(listed);
+    throw new Error(`the manifest lists no ${name}. Copy all files of the set again.`);
+  }
+
   async open(model: Model, data = this.readExternalData()): Promise<OpenModel> {
     const listed = this.manifest.files.find(({ name }) => name === model.file);
     const [bytes, externalData] = await Promise.all([

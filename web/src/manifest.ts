@@ -23,10 +23,12 @@ export interface ListedFile {
 
 export interface Manifest {
   format_version: number;
+  generator: string;
   target: string;
   checkpoint: string;
   recompute?: boolean;
   models: { training: Model; eval?: Model; optimizer?: Model; prediction?: Model };
+  export?: { file?: string; id?: string; obstacle?: string };
   files: ListedFile[];
   referenced_files?: ListedFile[];
 }

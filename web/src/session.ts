@@ -11,6 +11,7 @@ import {
   type SessionOptions,
   type Source,
 } from './artifacts.js';
+import { exportModel } from './export.js';
 import { Gradients } from './gradients.js';
 import { ADOPT, type Model, type Port, withRole } from './manifest.js';
 import { Queue } from './queue.js';
@@ -213,6 +214,11 @@ export class TrainingSession {
   saveCheckpoint({ optimizerState = true } = {}): Promise<Uint8Array<ArrayBuffer>> {
     const { learningRate } = this.state;
     return this.#inTurn(() => this.state.save(learningRate, optimizerState));
+  }
+
+  /** The tuned model: the bytes of `model.onnx`, and of its data file if it has one. */
+  exportModel(): Promise<Record<string, Uint8Array<ArrayBuffer>>> {
+    return this.#inTurn(() => exportModel(this.artifacts, this.state));
   }
 
   release(): Promise<void> {

@@ -51,7 +51,8 @@ export class State {
     return tensor;
   }
 
-  save(learningRate: number, withOptimizer: boolean): Uint8Array<ArrayBuffer> {
+  /** Returns the tensors that it has checked. `consequence` completes the error's message. */
+  checkFinite(consequence: string, withOptimizer: boolean): Map<string, Tensor> {
     const tensors = new Map(this.tensors);
     if (!withOptimizer) {
       for (const name of Object.values(this.#stateNames).flat()) tensors.delete(name);
@@ -60,10 +61,15 @@ export class State {
       const elements = widened(tensor).data as Float32Array;
       if (!tensor.type.startsWith('float') || elements.every(Number.isFinite)) continue;
       throw new Error(
-        `'${name}' holds NaN or infinity, so the checkpoint is not saved. Go on from an earlier ` +
-          'one, with a lower learning rate.',
+        `'${name}' holds NaN or infinity, so ${consequence}. Go on from an earlier checkpoint, ` +
+          'with a lower learning rate.',
       );
     }
+    return tensors;
+  }
+
+  save(learningRate: number, withOptimizer: boolean): Uint8Array<ArrayBuffer> {
+    const tensors = this.checkFinite('the checkpoint is not saved', withOptimizer);
     if (!withOptimizer) return writeCheckpoint({ tensors, extras: this.#extras });
     const optimizer = {
       step: this.step,
