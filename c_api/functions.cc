@@ -10,6 +10,7 @@
 #include "base/limits.h"
 #include "c_api/ort_backend.h"
 #include "onnxgrad/train.h"
+#include "train/export.h"
 #include "train/optimizer.h"
 #include "train/ports.h"
 
@@ -504,6 +505,39 @@ OnnxgradStatus* OnnxgradGetGradientNorm(const OnnxgradSession* session, double* 
 OnnxgradStatus* OnnxgradSetSeed(OnnxgradSession* session, int64_t seed) {
   return With(session, {}, [&](Session& self) {
     self.SetSeed(seed);
+    return absl::OkStatus();
+  });
+}
+
+OnnxgradStatus* OnnxgradExportModel(const OnnxgradSession* session, const char* path) {
+  return With(session, {NEEDED(path)}, [&](const Session& self) {
+    const SetFiles& set = session->backend->files();
+    return WriteTunedModel(self.state(), set.manifest(), std::bind_front(&SetFiles::Read, &set),
+                           path, set.Paths());
+  });
+}
+
+OnnxgradStatus* OnnxgradExportModelToBuffers(const OnnxgradSession* session,
+                                             OnnxgradAllocateFile allocate, void* context) {
+  constexpr uint64_t kChunk = uint64_t{8} << 20U;
+  const Argument given = {"allocate", allocate == nullptr ? nullptr : &allocate};
+  return With(session, {given}, [&](const Session& self) -> absl::Status {
+    const SetFiles& set = session->backend->files();
+    ASSIGN_OR_RETURN(const std::vector<OutputFile> files,
+                     TunedModelFiles(self.state(), set.manifest(),
+                                     std::bind_front(&SetFiles::Read, &set), kTunedModelFile));
+    for (const auto& [name, content] : files) {
+      char* next = static_cast<char*>(allocate(context, name.c_str(), content.size()));
+      if (next == nullptr)
+        return OverLimit("there is no memory for the ", Count(content.size(), "byte"), " of ",
+                         Quote(name), ". Export to a file.");
+      for (const Bytes& piece : content.pieces()) {
+        for (uint64_t at = 0; at < piece.size(); at += kChunk) {
+          ASSIGN_OR_RETURN(const std::string chunk, piece.Sub(at, kChunk).Read());
+          next = std::ranges::copy(chunk, next).out;
+        }
+      }
+    }
     return absl::OkStatus();
   });
 }

@@ -5,6 +5,7 @@
 
 #include "checkpoint/file_names.h"
 #include "checkpoint/manifest.h"
+#include "checkpoint/original_path.h"
 
 namespace onnxgrad::train {
 namespace {
@@ -31,7 +32,8 @@ absl::StatusOr<SetFiles> SetFiles::InFolder(const fs::path& path) {
   SetFiles files;
   ASSIGN_OR_RETURN(files.manifest_, ReadManifest(manifest));
   RETURN_IF_ERROR(CheckTarget(files.manifest_));
-  files.folder_ = fs::absolute(manifest).parent_path();
+  files.manifest_path_ = fs::absolute(manifest);
+  files.folder_ = files.manifest_path_.parent_path();
   return files;
 }
 
@@ -68,6 +70,25 @@ bool SetFiles::Has(const std::string& kind) const {
 absl::StatusOr<std::string_view> SetFiles::BufferNamed(const std::string& name) const {
   if (const auto found = buffers_.find(name); found != buffers_.end()) return found->second;
   return BadOption("the buffers lack ", Quote(name), ". Give that file of the set too.");
+}
+
+absl::StatusOr<Bytes> SetFiles::Read(const std::string& name) const {
+  constexpr uint64_t kBlock = uint64_t{64} << 10U;
+  if (buffers_.empty()) return Bytes::OfFile(folder_ / name);
+  ASSIGN_OR_RETURN(const std::string_view buffer, BufferNamed(name));
+  return Bytes::Generated(buffer.size(), kBlock, [buffer](uint64_t index) {
+    return std::string(buffer.substr(index * kBlock, kBlock));
+  });
+}
+
+std::vector<fs::path> SetFiles::Paths() const {
+  if (!buffers_.empty()) return {};
+  std::vector<fs::path> paths = PlacesOfOriginal(folder_, manifest_);
+  paths.push_back(manifest_path_);
+  for (const auto* files : {&manifest_.files, &manifest_.referenced_files}) {
+    for (const Report::File& file : *files) paths.push_back(folder_ / file.name);
+  }
+  return paths;
 }
 
 absl::Status SetFiles::OfferWeights(const Runtime& runtime, OrtSessionOptions* options) const {

@@ -7,7 +7,9 @@
 #include <map>
 #include <string>
 #include <string_view>
+#include <vector>
 
+#include "base/bytes.h"
 #include "c_api/runtime.h"
 #include "onnxgrad/manifest.h"
 
@@ -29,6 +31,12 @@ class SetFiles {
   // Whether the set has that model, and the app has not left it out.
   bool Has(const std::string& kind) const;
 
+  // Without a copy of a buffer.
+  absl::StatusOr<Bytes> Read(const std::string& name) const;
+
+  // What an export must not replace: the set's files, and the original. None for buffers.
+  std::vector<std::filesystem::path> Paths() const;
+
   // Lets sessions with these options find the weights.
   absl::Status OfferWeights(const Runtime& runtime, OrtSessionOptions* options) const;
 
@@ -40,6 +48,7 @@ class SetFiles {
 
   Manifest manifest_;
   std::filesystem::path folder_;  // Empty if there are buffers.
+  std::filesystem::path manifest_path_;
   Buffers buffers_;
 };
 

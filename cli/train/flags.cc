@@ -24,6 +24,7 @@ usage: train-artifacts FOLDER --data FILE --batch-size N --steps N -o FILE [OPTI
   --steps N            how many steps this run takes
   -o, --output FILE    the checkpoint to write. It holds the optimizer's state. An earlier
                        one that this run did not start from is kept under another name
+  --export FILE        also writes the tuned model, as `onnxgrad export` would
   --learning-rate X    default: the checkpoint's, or else 0.001
   --checkpoint FILE    goes on from it, with the next batch. Default: the set's own
   --load-from FILE     a warm start: takes the tensors of that checkpoint that fit this set
@@ -69,6 +70,7 @@ std::vector<Flag> FlagsOf(TrainRequest& request) {
           CountFlag("batch-size", request.batch_size, /*required=*/true),
           CountFlag("steps", request.steps, /*required=*/true),
           {"learning-rate", "a finite number from 0 up", parse_rate},
+          TextFlag("export", request.tuned_model),
           TextFlag("checkpoint", request.checkpoint),
           TextFlag("load-from", request.load_from),
           {"shuffle", "a whole number from 0 up", parse_seed},

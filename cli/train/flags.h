@@ -18,7 +18,8 @@ struct TrainRequest {
   std::string checkpoint;  // Empty for the set's own.
   std::string load_from;
   std::string output;
-  std::string runtime;  // Empty for the installed one.
+  std::string tuned_model;  // Empty without --export.
+  std::string runtime;      // Empty for the installed one.
   int64_t batch_size = 0;
   int64_t steps = 0;
   int64_t save_every = 0;

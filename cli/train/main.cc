@@ -13,7 +13,9 @@
 #include "base/limits.h"
 #include "base/output_folder.h"
 #include "base/status.h"
+#include "checkpoint/export_plan.h"
 #include "checkpoint/file_names.h"
+#include "checkpoint/original_path.h"
 #include "examples.h"
 #include "find_runtime.h"
 #include "flags.h"
@@ -103,6 +105,19 @@ class ProgressLine {
   double count_ = 0;
 };
 
+absl::Status CheckWritable(const char* flag, const fs::path& path,
+                           const std::vector<fs::path>& inputs) {
+  const fs::path output = fs::absolute(FollowLinks(path));
+  if (!output.has_filename())
+    return IoError(Quote(output), " is a folder. Give ", flag, " a file's path.");
+  RETURN_IF_ERROR(CheckOutputFolder(output.parent_path(), {{output.filename()}}, inputs));
+  fs::path existing = output.parent_path();
+  for (std::error_code absent; !fs::exists(existing, absent);) existing = existing.parent_path();
+  if (access(existing.c_str(), W_OK | X_OK) == 0) return absl::OkStatus();
+  return IoError("cannot write into ", Quote(existing), ": ", SystemError(), ". Give another ",
+                 flag, ".");
+}
+
 // Hours of training must not end at a file that cannot be written, or that is an input.
 absl::Status CheckOutput(const TrainRequest& request, const Manifest& manifest) {
   const fs::path folder = request.folder;
@@ -112,14 +127,22 @@ absl::Status CheckOutput(const TrainRequest& request, const Manifest& manifest) 
       if (file.name != manifest.checkpoint) inputs.push_back(folder / file.name);
     }
   }
-  if (manifest.original) inputs.push_back(folder / manifest.original->path);
-  const fs::path output = fs::absolute(FollowLinks(request.output));
-  if (!output.has_filename()) return IoError(Quote(output), " is a folder. Give -o a file's path.");
-  RETURN_IF_ERROR(CheckOutputFolder(output.parent_path(), {{output.filename()}}, inputs));
-  fs::path existing = output.parent_path();
-  for (std::error_code absent; !fs::exists(existing, absent);) existing = existing.parent_path();
-  if (access(existing.c_str(), W_OK | X_OK) == 0) return absl::OkStatus();
-  return IoError("cannot write into ", Quote(existing), ": ", SystemError(), ". Give another -o.");
+  std::ranges::copy(PlacesOfOriginal(folder, manifest), std::back_inserter(inputs));
+  RETURN_IF_ERROR(CheckWritable("-o", request.output, inputs));
+  if (request.tuned_model.empty()) return absl::OkStatus();
+  RETURN_IF_ERROR(CheckHasExportPlan(manifest));
+  inputs.insert(inputs.end(),
+                {folder / manifest.checkpoint, request.checkpoint, request.load_from});
+  const auto resolved = [](const fs::path& path) {
+    return fs::weakly_canonical(fs::absolute(FollowLinks(path)));
+  };
+  for (const char* data_suffix : {"", ".data", "_data"}) {
+    const fs::path file = request.tuned_model + data_suffix;
+    RETURN_IF_ERROR(CheckWritable("--export", file, inputs));
+    if (resolved(file) == resolved(request.output))
+      return Refusal("the tuned model would replace the checkpoint. Give --export another file.");
+  }
+  return absl::OkStatus();
 }
 
 // A loss that is not reduced shows as its mean.
@@ -202,9 +225,14 @@ class Run {
     if (!trained.ok()) return Rescue(trained);
     RETURN_IF_ERROR(SaveOutput());
     std::cout << "Wrote " << Quote(request_.output) << " after " << Count(done_, "step") << ".\n";
-    if (skipped_ == 0) return absl::OkStatus();
-    std::cerr << "warning: " << skipped_ << " of them changed nothing, as their gradients were not "
-              << "finite.\n";
+    if (skipped_ > 0) {
+      std::cerr << "warning: " << skipped_
+                << " of them changed nothing, as their gradients were not "
+                << "finite.\n";
+    }
+    if (request_.tuned_model.empty()) return absl::OkStatus();
+    RETURN_IF_ERROR(Check(OnnxgradExportModel(session_, request_.tuned_model.c_str())));
+    std::cout << "Wrote the tuned model " << Quote(request_.tuned_model) << ".\n";
     return absl::OkStatus();
   }
 

@@ -225,6 +225,22 @@ OnnxgradStatus* OnnxgradCopyBufferToParameters(OnnxgradSession* session,
                                                const OnnxgradTensor* buffer,
                                                int32_t trainable_only);
 
+// The tuned model --------------------------------------------------------------------------------
+
+// Writes the model that `onnxgrad export` writes, from the state and the set alone. If it has a
+// data file, that is `path` with ".data" or "_data". A failure leaves earlier files as they were.
+// Weights that are not finite are refused. A session from buffers needs those of the export plan.
+OnnxgradStatus* OnnxgradExportModel(const OnnxgradSession* session, const char* path);
+
+// Returns `size` bytes of the app's memory for a file, or NULL to fail the export. It must not call
+// this library. `name` is valid during the call.
+typedef void* (*OnnxgradAllocateFile)(void* context, const char* name, size_t size);
+
+// The same into memory: "model.onnx", and before that its data file if it has one. `context` may be
+// NULL. The memory stays the app's, also after a failure, when its content is undefined.
+OnnxgradStatus* OnnxgradExportModelToBuffers(const OnnxgradSession* session,
+                                             OnnxgradAllocateFile allocate, void* context);
+
 // NOLINTEND(modernize-use-using)
 #pragma GCC visibility pop
 #ifdef __cplusplus

@@ -224,6 +224,23 @@ class TrainingSession {
     detail::Check(OnnxgradCopyBufferToParameters(get(), view.get(), size <= ParametersSize(true)));
   }
 
+  void ExportModelForInferencing(const std::filesystem::path& path) const {
+    detail::Check(OnnxgradExportModel(get(), path.c_str()));
+  }
+  // "model.onnx", and its data file if it has one.
+  Files ExportModelForInferencing() const {
+    const auto allocate = [](void* files, const char* name, size_t size) noexcept -> void* {
+      try {
+        return ((*static_cast<Files*>(files))[name] = std::vector<uint8_t>(size)).data();
+      } catch (const std::exception&) {
+        return nullptr;
+      }
+    };
+    Files files;
+    detail::Check(OnnxgradExportModelToBuffers(get(), allocate, &files));
+    return files;
+  }
+
   OnnxgradSession* get() const { return session_.get(); }
 
  private:

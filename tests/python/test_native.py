@@ -15,10 +15,12 @@ import onnx
 import onnxruntime
 import pytest
 import safetensors.numpy
+from export_cases import files_in, layers, prepare
 from released_sets import RELEASES
 from small_models import batch_norm, mlp
 from support import build_model, generate, normal, run
 
+import onnxgrad
 from onnxgrad import api
 
 ROOT = Path(__file__).parents[2]
@@ -243,6 +245,52 @@ def test_buffers_bring_the_frozen_weights(in_place, library, tmp_path):
         reopen(contents | {weights: contents[weights][:-1]})
     with pytest.raises(BINDING["NativeError"], match=f"lack '{weights}'"):
         reopen({name: data for name, data in contents.items() if name != weights})
+
+
+@pytest.mark.parametrize("case", ["merged adapters", "data file"])
+def test_the_tuned_model_goes_to_a_file_or_to_buffers(case, library, tmp_path):
+    folder, trained, expected = prepare(case, tmp_path)
+    trainer = BINDING["Trainer"](library, folder, trained)
+    library.call("ExportModel", trainer._session, bytes(tmp_path / "found" / "model.onnx"))
+    assert files_in(tmp_path / "found") == expected
+    with pytest.raises(BINDING["NativeError"], match="would replace"):
+        library.call("ExportModel", trainer._session, bytes(folder / "eval_model.onnx"))
+
+    contents, buffers = files_in(folder), {}
+    shutil.rmtree(folder)
+    files = [File(name.encode(), data, len(data)) for name, data in contents.items()]
+    arguments = trainer._state, (File * len(files))(*files), ctypes.c_size_t(len(files))
+    session = library.make("CreateSessionFromBuffers", library.runtime, None, *arguments)
+
+    @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t)
+    def allocate(_, name, size):
+        return ctypes.addressof(
+            buffers.setdefault(name.decode(), ctypes.create_string_buffer(size))
+        )
+
+    library.call("ExportModelToBuffers", session, allocate, None)
+    assert {name: buffer.raw for name, buffer in buffers.items()} == expected
+
+
+def test_weights_that_are_not_finite_are_not_exported(library, tmp_path):
+    folder, trained, _ = prepare("weights", tmp_path)
+    safetensors.numpy.save_file({"W2": np.full((20, 40), np.inf, np.float32)}, trained)
+    trainer = BINDING["Trainer"](library, folder, trained)
+    with pytest.raises(BINDING["NativeError"], match="'W2' holds NaN or infinity"):
+        library.call("ExportModel", trainer._session, bytes(tmp_path / "out.onnx"))
+
+
+def test_the_command_exports_what_it_has_trained(tmp_path):
+    folder = generate(layers(), tmp_path, "--loss", "mse", "--lora", "W1").folder
+    data, trained, tuned = examples(x=(24,), target=(20,)), tmp_path / "trained", tmp_path / "tuned"
+    for path in trained, tmp_path / "model.onnx", folder / "checkpoint.safetensors":
+        assert "would replace" in natively(folder, data, trained, 1, "--export", path, status=1)
+    older = RELEASES / "7fa2308" / "standard"
+    assert "no export plan" in natively(older, data, trained, 1, "--export", tuned, status=1)
+    assert not trained.exists()
+    natively(folder, data, trained, 2, "--export", tuned)
+    onnxgrad.export_model(folder, tmp_path / "expected", trained)
+    assert tuned.read_bytes() == (tmp_path / "expected").read_bytes()
 
 
 def test_a_checkpoint_of_other_artifacts_is_refused(plain, tmp_path):

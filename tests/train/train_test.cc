@@ -113,6 +113,13 @@ class Trainer : public testing::Test {
   ScratchFolder scratch_;
 };
 
+TEST_F(Trainer, AnOlderSetSaysHowToGetTheTunedModel) {
+  EXPECT_ERROR(Open().ExportModelForInferencing(), kOnnxgradFailedPrecondition,
+               "Generate it again");
+  EXPECT_ERROR(Open().ExportModelForInferencing("tuned.onnx"), kOnnxgradFailedPrecondition,
+               "no export plan");
+}
+
 TEST_F(Trainer, GoesOnAsTheFirstReleaseDid) {
   TrainingSession session = Open();
   EXPECT_EQ(session.InputNames(true), (std::vector<std::string>{"x", "target"}));
