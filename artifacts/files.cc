@@ -12,6 +12,7 @@
 #include "checkpoint/manifest.h"
 #include "checkpoint/origin.h"
 #include "export/plan.h"
+#include "onnxgrad/runtime.h"
 #include "parameters/adapters/choose.h"
 #include "parameters/names.h"
 #include "targets/custom_ort_optimizer.h"
@@ -114,6 +115,7 @@ absl::StatusOr<std::vector<OutputFile>> ModelFiles(Generation& g, const std::str
   SaveOptions save_options{g.report.opset, g.files.front()->metadata()};
   save_options.metadata.erase(kOriginKey);
   if (!origin.empty()) save_options.metadata[kOriginKey] = origin;
+  if (!g.weigher.empty()) save_options.metadata[kWeigherKey] = g.weigher;
   nlohmann::json outputs = nlohmann::json::array();
   for (const Port& port : g.model.outputs) outputs.push_back(port.name);
   save_options.metadata[kForwardOutputsKey] = outputs.dump();

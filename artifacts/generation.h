@@ -32,6 +32,7 @@ struct Generation {
   Values roots;   // The outputs of `forward`, as the training model computes them.
   TrainingGraphs graphs;
   ArtifactModels models;
+  std::string weigher;  // The metadata for kWeigherKey, if the loss has one.
 
   std::optional<Checkpoint> adopted;  // In place of a fresh one.
   Manifest manifest;

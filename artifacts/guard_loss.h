@@ -7,7 +7,13 @@
 
 namespace onnxgrad {
 
+// Checks the values of a batch.
 absl::Status GuardLoss(Generation& g);
+
+// Checks what inference takes for granted, and so must come after all simplifying: that labels and
+// targets have the sizes which they are declared to share with the inputs, and that the file of
+// frozen weights is this set's.
+absl::Status GuardFinalLoss(Generation& g);
 
 }  // namespace onnxgrad
 

@@ -14,6 +14,7 @@
 #include "artifacts/new_head.h"
 #include "artifacts/summary.h"
 #include "artifacts/validate.h"
+#include "artifacts/weigher.h"
 #include "autograd/composites/recognize.h"
 #include "autograd/differentiate.h"
 #include "autograd/tiling/tiling.h"
@@ -200,12 +201,17 @@ Values WithTiles(Generation& g, const Model& model) {
   return g.arena.faults().empty() ? Simplify(g.arena, FoldTransposes(g.arena, roots), {}) : roots;
 }
 
+Values WithSeededNoise(Generation& g, const Model& model) {
+  const bool trains = model.name == "training" || model.name == "step";
+  return trains && !IsOrt(g) ? SeedRandomness(g.arena, model.roots()) : model.roots();
+}
+
 Values GuardStatistics(Generation& g, const Model& model) {
   return g.optimizer && g.optimizer->skips_nonfinite ? WithStatisticsOfFiniteSteps(model)
                                                      : model.roots();
 }
 
-Values WithoutLastFaults(Generation& g, const Model& model) {
+Values AvoidRuntimeFaults(Generation& g, const Model& model) {
   return AvoidLastFaults(g.arena, Destinations(g), g.report.opset, model);
 }
 
@@ -264,6 +270,7 @@ constexpr Pass kFromModel[] = {
     {"choosing parameters", StopNamedGradients,           kLoss,                   kStopped},
     {"choosing parameters", ChooseWhatTrains,             kStopped,                kParameters},
     {"choosing parameters", WarnOfIdleRules,              kParameters,             kNothing},
+    {"differentiating",     MakeWeigher,                  kParameters,             kNothing},
     {"differentiating",     MakeEvalGraph,                kParameters,             kEvalGraph},
     {"differentiating",     FindComposites,               kParameters,             kComposites},
     {"differentiating",     TileLargeTensors,             kComposites,             kNothing},
@@ -281,8 +288,10 @@ constexpr Pass kToFiles[] = {
     {"simplifying",         EachModel<WithEarlyMasks>,    kSimplified,             kNothing},
     {"simplifying",         EachModel<WithRecomputation>, kSimplified,             kPlanned},
     {"simplifying",         EachModel<WithTiles>,         kPlanned,                kTiled},
+    {"simplifying",         EachModel<WithSeededNoise>,   kTiled,                  kNothing},
+    {"simplifying",         GuardFinalLoss,               kTiled,                  kNothing},
     {"simplifying",         EachModel<GuardStatistics>,   kTiled,                  kNothing},
-    {"simplifying",         EachModel<WithoutLastFaults>, kTiled,                  kFinal},
+    {"simplifying",         EachModel<AvoidRuntimeFaults>,kTiled,                  kFinal},
     {"simplifying",         AddPrediction,                kFinal,                  kNothing},
     {"saving",              Validate,                     kFinal,                  kValid},
     {"saving",              Summarize,                    kFinal,                  kSummary},

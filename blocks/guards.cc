@@ -46,6 +46,16 @@ Value ZeroIfPaddedOnRight(Value is_real, const std::string& mask_name) {
                    mask_name + "_must_be_padded_on_the_right");
 }
 
+Value CheckedLoss(Value loss, Value holds, const std::string& rule) {
+  const Builder builder = loss.builder();
+  const Arena::Origin origin(*loss.arena(), rule,
+                             [] { return std::string("a check of the batch"); });
+  const Value found = Gather(builder.List({0}), Where(holds, builder.Index(0), 1));
+  const Value factor = Where(holds & Equal(found, 0), builder.Scalar(1, DType::kFloat32),
+                             std::numeric_limits<double>::quiet_NaN());
+  return loss * Cast(factor, loss.dtype());
+}
+
 Value NanIfLookupFails(Value loss) {
   absl::flat_hash_set<std::pair<const ValueDef*, int64_t>> checked;
   for (const Node* node : TopologicalOrder({loss}, nullptr)) {

@@ -19,6 +19,9 @@ Value ZeroIfAll(Value holds, const std::string& rule);
 // The same for a mask [batch, length] that is true at real positions: no padding may precede one.
 Value ZeroIfPaddedOnRight(Value is_real, const std::string& mask_name);
 
+// `loss`, checked in both ways for a condition of one element, with nodes that need no lowering.
+Value CheckedLoss(Value loss, Value holds, const std::string& rule);
+
 // `loss`, or NaN if it depends on a lookup in a table, such as a token's, that is out of range.
 Value NanIfLookupFails(Value loss);
 

@@ -1,4 +1,2 @@
-find_package(CLI11 2.1 REQUIRED)
-
 add_executable(generate-artifacts flags.cc main.cc)
 target_link_libraries(generate-artifacts PRIVATE onnxgrad::onnxgrad absl::strings CLI11::CLI11)

@@ -19,7 +19,7 @@ target_link_libraries(onnxgrad-train PRIVATE $<BUILD_INTERFACE:onnxgrad_c_api>)
 add_library(train_command STATIC cli/train/examples.cc cli/train/find_runtime.cc)
 target_link_libraries(train_command PUBLIC onnxgrad::train onnxgrad_checkpoint ${CMAKE_DL_LIBS})
 add_executable(train-artifacts cli/train/flags.cc cli/train/main.cc)
-target_link_libraries(train-artifacts PRIVATE train_command)
+target_link_libraries(train-artifacts PRIVATE train_command CLI11::CLI11)
 set_target_properties(train-artifacts PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/cli")
 
 # The time goes into onnxruntime, and apps care for size. Only these two loop over elements.

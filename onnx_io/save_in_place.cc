@@ -55,7 +55,7 @@ absl::StatusOr<ConvertedModel> SaveInPlace(Model model, const SaveOptions& optio
   onnx::ModelProto proto;
   if (!proto.ParseFromString(content)) return absl::InternalError("a saved model is unreadable");
   onnx::GraphProto& graph = *proto.mutable_graph();
-  graph.mutable_input()->DeleteSubrange(true_inputs, graph.input_size() - true_inputs);
+  graph.mutable_input()->DeleteSubrange(true_inputs, static_cast<int>(referred.size()));
   for (size_t i = 0; i < referred.size(); ++i) {
     const Tensor& tensor = *referred[i].value.def()->tensor;
     ReferToExternalData(files[i].lexically_relative(folder), tensor.data.offset(),

@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "blocks/indexing.h"
+#include "blocks/nodes.h"
 #include "ir/rewrite.h"
 
 namespace onnxgrad {
@@ -21,24 +22,28 @@ Value Hash(Value x) {
   return fold(x);
 }
 
+Value DrawnSeed(Arena& arena) {
+  const Value draw = Builder(&arena).Op("RandomUniform", {}, {{"shape", Ints{1}}})[0];
+  return Hash(Cast(AsScalar(draw) * kFloatSteps, DType::kInt64));
+}
+
+bool CanBeHashed(const Node& node) { return IsRandom(node) && !node.Is("Multinomial"); }
+
 class Draws {
  public:
-  explicit Draws(Arena& arena) : arena_(arena) {
-    const Value draw = Builder(&arena).Op("RandomUniform", {}, {{"shape", Ints{1}}})[0];
-    seed_ = Hash(Cast(AsScalar(draw) * kFloatSteps, DType::kInt64));
-  }
+  Draws(Arena& arena, Value seed) : arena_(arena), seed_(seed) {}
 
-  std::optional<Values> Replace(const Node& node) {
-    if (node.scope == nullptr || !IsRandom(node) || node.Is("Multinomial")) return std::nullopt;
+  Values Replace(const Node& node) {
     const NodeView n = View(node);
     const Value shape = n.x() ? ShapeOf(n.x()) : n.builder().List(n.IntList("shape"));
-    const Value uniform = Uniform(shape);
+    const bool has_rows = node.Is("Dropout") && n.x().has_rank() && n.x().rank() > 1;
+    const Value uniform = has_rows ? CoarseUniform(n.x()) : Uniform(shape);
     if (node.Is("Dropout")) {
       const Value given =
           n.x(1) ? Cast(n.x(1), DType::kFloat32) : n.builder().Scalar(0.5, DType::kFloat32);
       const Value ratio = Where(n.x(2), given, 0);
       const Value mask = uniform >= ratio;
-      return Values{Where(mask, n.x() / Cast(1 - ratio, n.x().dtype()), 0), mask};
+      return {Where(mask, n.x() / Cast(1 - ratio, n.x().dtype()), 0), mask};
     }
     Value result;
     if (node.Is("Bernoulli")) {
@@ -50,7 +55,7 @@ class Draws {
       result =
           Sqrt(Log(1 - uniform) * -2) * Op("Cos", {angle}) * n.Float("scale", 1) + n.Float("mean");
     }
-    return Values{Cast(result, n.y().dtype())};
+    return {Cast(result, n.y().dtype())};
   }
 
  private:
@@ -63,6 +68,20 @@ class Draws {
     return Cast(Hash(Hash(positions) + key) / 256, DType::kFloat32) / kFloatSteps;
   }
 
+  // Hashing each element of an activation would take longer than its layer. So this hashes the rows
+  // and the columns, and combines them as (a * b + c + d) mod 4093, which float32 computes exactly.
+  Value CoarseUniform(Value like) {
+    constexpr double kPrime = 4093;
+    const auto residues = [&](Value shape) { return Op("Floor", {Uniform(shape) * kPrime}); };
+    const Value rows = JoinSizes(like.builder(), {ShapeOf(like, 0, like.rank() - 1), 1});
+    const Value columns = SizeOf(like, -1);
+    const Value row_factors = residues(rows);
+    const Value column_factors = residues(columns);
+    const Value row_terms = residues(rows);
+    const Value sum = row_factors * column_factors + row_terms + residues(columns);
+    return (sum - Op("Floor", {sum / kPrime}) * kPrime) / kPrime;
+  }
+
   Arena& arena_;
   Value seed_;
   int64_t streams_ = 0;
@@ -71,11 +90,38 @@ class Draws {
 }  // namespace
 
 Values MakeRandomnessRepeatable(Arena& arena, const Values& roots) {
-  const auto needs_it = [](const Node* node) { return node->scope != nullptr && IsRandom(*node); };
+  const auto needs_it = [](const Node* node) {
+    return node->scope != nullptr && CanBeHashed(*node);
+  };
   if (std::ranges::none_of(AllNodes(roots), needs_it)) return roots;
-  Draws draws(arena);
-  return Rewriter(arena, [&](const Node& node, const Node&) { return draws.Replace(node); })
-      .Run(roots);
+  Draws draws(arena, DrawnSeed(arena));
+  const auto hook = [&](const Node& node, const Node&) {
+    return needs_it(&node) ? std::optional(draws.Replace(node)) : std::nullopt;
+  };
+  return Rewriter(arena, hook).Run(roots);
+}
+
+Values SeedRandomness(Arena& arena, const Values& roots) {
+  const auto needs_it = [](const Node* node) {
+    return node->scope == nullptr && CanBeHashed(*node);
+  };
+  if (std::ranges::none_of(TopologicalOrder(roots, nullptr), needs_it)) return roots;
+  const Arena::Origin origin(arena, "noise", [] { return std::string("the noise"); });
+  const Value key = arena.NewWeight(MakeTensor(DType::kInt64, {2}, {{-1}, {0}}), kNoiseInput);
+  key.def()->contents.reset();
+  const Value given = Gather(key, key.builder().Index(0));
+  const Value step = Gather(key, key.builder().Index(1));
+  const Value drawn = DrawnSeed(arena);
+  Draws draws(arena, Where(given < 0, drawn, Hash(Hash(given) + step)));
+  const auto hook = [&](const Node& node, const Node&) -> std::optional<Values> {
+    if (!needs_it(&node)) return std::nullopt;
+    Values outputs = draws.Replace(node);
+    outputs.resize(node.outputs.size());
+    for (size_t i = 0; i < outputs.size(); ++i)
+      outputs[i] = WithShape(outputs[i], node.outputs[i].type().shape);
+    return outputs;
+  };
+  return Rewriter(arena, hook).Run(roots);
 }
 
 }  // namespace onnxgrad

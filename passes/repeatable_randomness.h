@@ -1,6 +1,4 @@
-// The gradient of a subgraph runs that subgraph again, and must then see the same random numbers.
-// So within subgraphs, they become a hash of one seed, which the main graph draws in every run,
-// of the iterations of the enclosing loops, and of the position in the tensor.
+// Turns random numbers into hashes of one seed and of the position in the tensor.
 
 #ifndef ONNXGRAD_PASSES_REPEATABLE_RANDOMNESS_H_
 #define ONNXGRAD_PASSES_REPEATABLE_RANDOMNESS_H_
@@ -9,7 +7,17 @@
 
 namespace onnxgrad {
 
+// The gradient of a subgraph runs that subgraph again, and must then see the same random numbers.
+// So within subgraphs they follow from the iterations of the enclosing loops, and from a seed that
+// the main graph draws in every run.
 Values MakeRandomnessRepeatable(Arena& arena, const Values& roots);
+
+// An initializer int64[2] that a driver overrides: its seed and its count of train steps, each
+// below 2^32. With its own values, the graph draws a seed.
+inline constexpr char kNoiseInput[] = "onnxgrad.noise_key";
+
+// Makes the random numbers of a lowered main graph follow from kNoiseInput.
+Values SeedRandomness(Arena& arena, const Values& roots);
 
 }  // namespace onnxgrad
 

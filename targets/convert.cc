@@ -10,6 +10,7 @@
 #include "ir/schema.h"
 #include "onnx_io/lower.h"
 #include "onnx_io/save_in_place.h"
+#include "passes/repeatable_randomness.h"
 #include "passes/simplify.h"
 #include "targets/layout.h"
 #include "targets/network.h"
@@ -88,6 +89,8 @@ absl::StatusOr<ConvertedModel> Convert(const ModelFile::Ptr& file, const Convers
   const Values lowered = Lower(arena, model.roots(), LoweringFor(kStockOnnxRuntime, opset));
   RETURN_IF_ERROR(arena.faults().status());
   model.SetRoots(Simplify(arena, lowered, network.source.constants));
+  if (std::ranges::count(model.outputs, Role::kGradient, &Port::role) > 0)
+    model.SetRoots(SeedRandomness(arena, model.roots()));
   model.SetRoots(AvoidLastFaults(arena, kStockOnnxRuntime, opset, model));
   MakeNamesUnique(model);
   return SaveInPlace(model, WithRoles({opset, file->metadata()}, model), conversion.path);

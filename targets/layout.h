@@ -66,11 +66,8 @@ Model PredictionModel(const Model& evaluation, const std::vector<std::string>& o
 Model StepModel(Arena& arena, const Model& training, const Values& trainable,
                 const Optimizer& optimizer);
 
-// `options`, with the roles of the model's ports among the metadata.
-inline SaveOptions WithRoles(SaveOptions options, const Model& model) {
-  options.metadata[kRolesKey] = FormatRoles({InfoOf(model.inputs), InfoOf(model.outputs)});
-  return options;
-}
+// `options`, with what a driver must know of the model's ports among the metadata.
+SaveOptions WithRoles(SaveOptions options, const Model& model);
 
 inline std::vector<Model*> ArtifactModels::all() {
   std::vector<Model*> models = {&training, &evaluation};

@@ -7,6 +7,7 @@
 #include "onnxgrad/runtime.h"
 #include "optim/loss_scale.h"
 #include "optim/update.h"
+#include "passes/repeatable_randomness.h"
 #include "targets/layout.h"
 
 namespace onnxgrad {
@@ -79,6 +80,19 @@ void AddUpdate(Arena& arena, const Values& trainable, Values gradients, const Op
 }
 
 }  // namespace
+
+SaveOptions WithRoles(SaveOptions options, const Model& model) {
+  options.metadata[kRolesKey] = FormatRoles({InfoOf(model.inputs), InfoOf(model.outputs)});
+  options.metadata.erase(kNoiseKey);
+  for (const Value weight : Initializers(model)) {
+    if (weight.def()->name == kNoiseInput)
+      options.overridable = options.metadata[kNoiseKey] = kNoiseInput;
+  }
+  if (std::ranges::count(model.outputs, Role::kGradient, &Port::role) == 0 &&
+      model.name != "training")
+    options.metadata.erase(kWeigherKey);
+  return options;
+}
 
 Model StandardOptimizerModel(Arena& arena, const Values& trainable, const Values& gradients,
                              const Optimizer& optimizer) {

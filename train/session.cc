@@ -114,8 +114,9 @@ absl::Status Session::OpenWeigher() {
   std::string content;
   if (!absl::Base64Unescape(encoded, &content))
     return BadFile("the model's metadata '", kWeigherKey, "' is damaged. Copy the set again.");
-  const Signature signature{AppPorts(training_.model->signature().inputs),
-                            {{kWeigherOutput, weight_.type()}}};
+  Signature signature{.outputs = {{kWeigherOutput, weight_.type()}}};
+  for (const PortInfo& port : AppPorts(training_.model->signature().inputs))
+    signature.inputs.push_back({Text("input", signature.inputs.size()), port.type});
   ASSIGN_OR_RETURN(weigher_.model, backend_->OpenEmbedded(content, signature));
   ASSIGN_OR_RETURN(weigher_.run, weigher_.model->Bind({{kWeigherOutput, weight_}}));
   return absl::OkStatus();

@@ -1,5 +1,8 @@
 #include "examples.h"
 
+#include <Eigen/Core>
+#include <cmath>
+#include <cstring>
 #include <map>
 #include <numeric>
 #include <random>
@@ -9,6 +12,53 @@
 #include "checkpoint/checkpoint.h"
 
 namespace onnxgrad::cli {
+namespace {
+
+void VisitConvertible(DType dtype, const auto& visit) {
+  if (dtype == DType::kFloat16) visit(Eigen::half{});
+  if (dtype == DType::kFloat32) visit(float{});
+  if (dtype == DType::kFloat64) visit(double{});
+  if (dtype == DType::kInt32) visit(int32_t{});
+  if (dtype == DType::kInt64) visit(int64_t{});
+}
+
+template <typename From, typename To>
+absl::Status Convert(DType wanted, BatchTensor& tensor) {
+  const size_t count = tensor.bytes.size() / sizeof(From);
+  std::string converted(count * sizeof(To), '\0');
+  for (size_t i = 0; i < count; ++i) {
+    From given{};
+    std::memcpy(static_cast<void*>(&given), &tensor.bytes[i * sizeof(From)], sizeof(From));
+    const auto exact = static_cast<double>(given);
+    To element{};
+    if constexpr (std::is_integral_v<To>) {
+      element = static_cast<To>(given);
+    } else {
+      element = static_cast<To>(exact);
+    }
+    const auto kept = static_cast<double>(element);
+    if (std::is_integral_v<To> ? kept != exact : std::isfinite(exact) && !std::isfinite(kept))
+      return Refusal("the value ", exact, " does not fit into ", wanted,
+                     ". Scale or correct the data.");
+    std::memcpy(&converted[i * sizeof(To)], &element, sizeof(To));
+  }
+  tensor = {wanted, tensor.dims, std::move(converted)};
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status ConvertTo(DType wanted, BatchTensor& tensor) {
+  absl::Status status;
+  if (wanted == tensor.dtype) return status;
+  VisitConvertible(tensor.dtype, [&]<typename From>(From) {
+    VisitConvertible(wanted, [&]<typename To>(To) {
+      if constexpr (std::is_integral_v<From> == std::is_integral_v<To>)
+        status = Convert<From, To>(wanted, tensor);
+    });
+  });
+  return status;
+}
 
 absl::StatusOr<Examples> Examples::Read(const Bytes& file, const std::vector<std::string>& names,
                                         const Order& order) {
@@ -60,7 +110,8 @@ int64_t Examples::RowAt(int64_t position) {
   return groups_[row / order_.group] * order_.group + row % order_.group;
 }
 
-absl::StatusOr<std::vector<BatchTensor>> Examples::BatchAfter(int64_t seen) {
+absl::StatusOr<std::vector<BatchTensor>> Examples::BatchAfter(int64_t seen, int64_t size) {
+  const int64_t batch_size = size == 0 ? order_.batch_size : size;
   constexpr uint64_t kLargestBatch = uint64_t{64} << 30U;
   std::vector<BatchTensor> batch;
   for (const TensorPtr& tensor : tensors_) {
@@ -69,17 +120,17 @@ absl::StatusOr<std::vector<BatchTensor>> Examples::BatchAfter(int64_t seen) {
       ASSIGN_OR_RETURN(part.bytes, tensor->data.Read());
       continue;
     }
-    part.dims[0] = order_.batch_size;
-    const uint64_t size = ByteSize(part.dtype, part.dims).value_or(UINT64_MAX);
-    if (size > kLargestBatch)
+    part.dims[0] = batch_size;
+    const uint64_t bytes = ByteSize(part.dtype, part.dims).value_or(UINT64_MAX);
+    if (bytes > kLargestBatch)
       return OverLimit("a batch takes over ", ByteCount(kLargestBatch), ". Lower --batch-size.");
-    part.bytes.reserve(size);
+    part.bytes.reserve(bytes);
   }
   // Rows that follow each other in the file are read at once.
-  for (int64_t done = 0, rows = 0; done < order_.batch_size; done += rows) {
+  for (int64_t done = 0, rows = 0; done < batch_size; done += rows) {
     const int64_t first = RowAt(seen + done);
     rows = 1;
-    while (done + rows < order_.batch_size && RowAt(seen + done + rows) == first + rows) ++rows;
+    while (done + rows < batch_size && RowAt(seen + done + rows) == first + rows) ++rows;
     for (size_t i = 0; i < batch.size(); ++i) {
       if (batch[i].dims.empty()) continue;
       const Bytes& data = tensors_[i]->data;

@@ -19,6 +19,10 @@ struct BatchTensor {
   std::string bytes;
 };
 
+// numpy saves float64 and, on some systems, int32 unless it is told otherwise. This converts floats
+// to floats and integers to integers, and refuses values that do not fit. Other pairs stay.
+absl::Status ConvertTo(DType wanted, BatchTensor& tensor);
+
 class Examples {
  public:
   struct Order {
@@ -35,7 +39,8 @@ class Examples {
   const std::vector<std::string>& unused() const { return unused_; }
 
   // The batch that follows that many examples. It depends on nothing else, so a run can resume.
-  absl::StatusOr<std::vector<BatchTensor>> BatchAfter(int64_t seen);
+  // A `size` other than 0 takes the place of the order's.
+  absl::StatusOr<std::vector<BatchTensor>> BatchAfter(int64_t seen, int64_t size = 0);
 
  private:
   int64_t RowAt(int64_t position);

@@ -1,11 +1,7 @@
 #include "flags.h"
 
-#include <getopt.h>
-
+#include <CLI/CLI.hpp>
 #include <cmath>
-#include <functional>
-#include <iostream>
-#include <vector>
 
 #include "absl/strings/numbers.h"
 #include "base/status.h"
@@ -14,103 +10,94 @@
 namespace onnxgrad::cli {
 namespace {
 
-constexpr char kHelp[] = R"(Trains a set of artifacts of target standard, without Python.
-
-usage: train-artifacts FOLDER --data FILE --batch-size N --steps N -o FILE [OPTION...]
-
-  --data FILE          safetensors, with one tensor for each input and the examples along its
-                       first axis. Batches follow in order, and wrap around
-  --batch-size N
-  --steps N            how many steps this run takes
-  -o, --output FILE    the checkpoint to write. It holds the optimizer's state. An earlier
-                       one that this run did not start from is kept under another name
-  --export FILE        also writes the tuned model, as `onnxgrad export` would
-  --learning-rate X    default: the checkpoint's, or else 0.001
-  --checkpoint FILE    goes on from it, with the next batch. Default: the set's own
-  --load-from FILE     a warm start: takes the tensors of that checkpoint that fit this set
-  --shuffle SEED       takes the examples in another order in each pass
-  --save-every N       also writes the checkpoint after each N steps
-  --threads N          default: one for each core
-  --prefix TEXT        that of the set's files
-  --runtime FILE       the libonnxruntime to use. Default: the installed one
-  --help, --version
-
-Ctrl-C, or a terminal that closes, finishes the step and writes the checkpoint.
-Exit status: 0 done, 1 input refused or training failed, 2 bad usage, 130 interrupted.
-)";
-
-struct Flag {
-  const char* name;
-  const char* expected;
-  std::function<bool(const std::string&)> parse;
-  bool is_missing = false;  // True for a required flag, until it is seen.
-};
-
-Flag TextFlag(const char* name, std::string& field, bool required = false) {
-  return {name, "a name", [&](const std::string& text) { return !(field = text).empty(); },
-          required};
+// CLI11's own numbers read "010" as 8, and clamp what is too large.
+CLI::Option* AddNumber(CLI::App& app, const std::string& flag, const char* expected,
+                       const char* help, const std::function<bool(const std::string&)>& parse) {
+  const auto take = [=](const std::string& text) {
+    if (!parse(text))
+      throw CLI::ValidationError(Text(flag, " must be ", expected, ", not ", Quote(text), "."));
+  };
+  return app.add_option_function<std::string>(flag, take, help)->type_name("N");
 }
 
-Flag CountFlag(const char* name, auto& field, bool required = false) {
-  return {name, "a whole number above 0",
-          [&](const std::string& text) { return absl::SimpleAtoi(text, &field) && field > 0; },
-          required};
+CLI::Option* AddCount(CLI::App& app, const std::string& flag, auto& field, const char* help) {
+  return AddNumber(app, flag, "a whole number above 0", help, [&field](const std::string& text) {
+    return absl::SimpleAtoi(text, &field) && field > 0;
+  });
 }
 
-std::vector<Flag> FlagsOf(TrainRequest& request) {
-  const auto parse_rate = [&request](const std::string& text) {
-    float& rate = request.learning_rate.emplace();
-    return absl::SimpleAtof(text, &rate) && std::isfinite(rate) && rate >= 0;
-  };
-  const auto parse_seed = [&request](const std::string& text) {
-    return absl::SimpleAtoi(text, &request.shuffle.emplace());
-  };
-  return {TextFlag("output", request.output, /*required=*/true),  // First, as -o stands for it.
-          TextFlag("data", request.data, /*required=*/true),
-          CountFlag("batch-size", request.batch_size, /*required=*/true),
-          CountFlag("steps", request.steps, /*required=*/true),
-          {"learning-rate", "a finite number from 0 up", parse_rate},
-          TextFlag("export", request.tuned_model),
-          TextFlag("checkpoint", request.checkpoint),
-          TextFlag("load-from", request.load_from),
-          {"shuffle", "a whole number from 0 up", parse_seed},
-          CountFlag("save-every", request.save_every),
-          CountFlag("threads", request.threads),
-          TextFlag("prefix", request.prefix),
-          TextFlag("runtime", request.runtime)};
+CLI::Option* AddFile(CLI::App& app, const std::string& flag, std::string& field, const char* help) {
+  return app.add_option(flag, field, help)->type_name("FILE");
+}
+
+void AddFlags(CLI::App& app, TrainRequest& request) {
+  app.add_option("FOLDER", request.folder, "The set of artifacts")->required();
+  AddFile(app, "--data", request.data,
+          "safetensors, with one tensor for each input and the examples along its first axis")
+      ->required();
+  AddCount(app, "--batch-size", request.batch_size, "Batches follow in order, and wrap around")
+      ->required();
+  AddCount(app, "--steps", request.steps, "How many updates this run takes")->required();
+  AddFile(app, "-o,--output", request.output,
+          "The checkpoint to write. One that another run wrote is kept")
+      ->required();
+  AddFile(app, "--export", request.tuned_model,
+          "Also writes the tuned model, as `onnxgrad export` would");
+  AddNumber(app, "--learning-rate", "a finite number from 0 up",
+            "Default: the checkpoint's, or else 0.001",
+            [&request](const std::string& text) {
+              float& rate = request.learning_rate.emplace();
+              return absl::SimpleAtof(text, &rate) && std::isfinite(rate) && rate >= 0;
+            })
+      ->type_name("X");
+  AddCount(app, "--accumulate", request.accumulate, "Batches in each update (default 1)");
+  CLI::Option* const schedule =
+      app.add_option("--schedule", request.schedule, "How the rate falls from its peak to 0")
+          ->check(CLI::IsMember({"linear", "cosine"}))
+          ->needs("--learning-rate");
+  AddCount(app, "--warmup", request.warmup, "Updates in which the rate first rises from 0")
+      ->needs(schedule);
+  AddCount(app, "--total-steps", request.total_steps,
+           "Where the schedule ends (default: with this run)")
+      ->needs(schedule);
+  AddFile(app, "--eval-data", request.eval_data,
+          "Held-out examples, whose loss is shown at the start and at each save");
+  AddFile(app, "--checkpoint", request.checkpoint,
+          "Goes on from it, with the next batch (default: the set's own)");
+  AddFile(app, "--load-from", request.load_from,
+          "A warm start: takes the tensors that fit this set");
+  AddNumber(app, "--shuffle", "a whole number from 0 up",
+            "Takes the examples in another order in each pass",
+            [&request](const std::string& text) {
+              return absl::SimpleAtoi(text, &request.shuffle.emplace());
+            })
+      ->type_name("SEED");
+  AddCount(app, "--save-every", request.save_every,
+           "Also writes the checkpoint after each N updates");
+  AddCount(app, "--threads", request.threads, "Default: one for each core");
+  app.add_option("--prefix", request.prefix, "That of the set's files");
+  AddFile(app, "--runtime", request.runtime,
+          "The libonnxruntime to use (default: the installed one)");
 }
 
 }  // namespace
 
 absl::StatusOr<std::optional<TrainRequest>> ParseTrainFlags(int argc, char** argv) {
-  constexpr int kFirstFlag = 256;  // Above the letters of short options.
   TrainRequest request;
-  std::vector<Flag> flags = FlagsOf(request);
-  std::vector<option> options = {{"help", no_argument, nullptr, 'h'},
-                                 {"version", no_argument, nullptr, 'V'}};
-  for (int i = 0; i < std::ssize(flags); ++i)
-    options.push_back({flags[i].name, required_argument, nullptr, kFirstFlag + i});
-  options.emplace_back();
-
-  for (int found = 0; (found = getopt_long(argc, argv, ":ho:", options.data(), nullptr)) != -1;) {
-    if (found == 'h' || found == 'V') {
-      std::cout << (found == 'h' ? kHelp : Text("train-artifacts ", Version(), "\n"));
-      return std::nullopt;
-    }
-    if (found == ':') return BadOption(Quote(argv[optind - 1]), " needs a value.");
-    if (found == '?') {
-      const std::string word = optopt == 0 ? argv[optind - 1] : std::string{'-', char(optopt)};
-      return BadOption("there is no option ", Quote(word), ".");
-    }
-    Flag& flag = flags[found == 'o' ? 0 : found - kFirstFlag];
-    if (!flag.parse(optarg))
-      return BadOption("--", flag.name, " must be ", flag.expected, ", not ", Quote(optarg), ".");
-    flag.is_missing = false;
-  }
-  if (argc - optind != 1) return BadOption("give one FOLDER of artifacts.");
-  request.folder = argv[optind];
-  for (const Flag& flag : flags) {
-    if (flag.is_missing) return BadOption("--", flag.name, " is required.");
+  CLI::App app("Trains a set of artifacts of target standard, without Python.", "train-artifacts");
+  app.footer(
+      "Ctrl-C, or a terminal that closes, finishes the step and writes the checkpoint.\n"
+      "Exit status: 0 done, 1 input refused or training failed, 2 bad usage, 130 interrupted.");
+  app.set_version_flag("--version", "train-artifacts " + Version());
+  app.option_defaults()->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
+  AddFlags(app, request);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& finished) {
+    app.exit(finished);
+    return std::nullopt;
+  } catch (const CLI::ParseError& error) {
+    return BadOption(std::string(error.what()));
   }
   return request;
 }

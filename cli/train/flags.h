@@ -15,6 +15,7 @@ struct TrainRequest {
   std::string folder;
   std::string prefix;
   std::string data;
+  std::string eval_data;
   std::string checkpoint;  // Empty for the set's own.
   std::string load_from;
   std::string output;
@@ -23,6 +24,10 @@ struct TrainRequest {
   int64_t batch_size = 0;
   int64_t steps = 0;
   int64_t save_every = 0;
+  int64_t accumulate = 1;
+  std::string schedule;  // "linear", "cosine" or empty.
+  int64_t warmup = 0;
+  int64_t total_steps = 0;  // 0 for where this run ends.
   int32_t threads = 0;
   std::optional<float> learning_rate;
   std::optional<uint64_t> shuffle;

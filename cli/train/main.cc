@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cmath>
 #include <csignal>
@@ -121,7 +122,8 @@ absl::Status CheckWritable(const char* flag, const fs::path& path,
 // Hours of training must not end at a file that cannot be written, or that is an input.
 absl::Status CheckOutput(const TrainRequest& request, const Manifest& manifest) {
   const fs::path folder = request.folder;
-  std::vector<fs::path> inputs = {request.data, folder / (request.prefix + kManifestFile)};
+  std::vector<fs::path> inputs = {request.data, request.eval_data,
+                                  folder / (request.prefix + kManifestFile)};
   for (const auto* files : {&manifest.files, &manifest.referenced_files}) {
     for (const Report::File& file : *files) {
       if (file.name != manifest.checkpoint) inputs.push_back(folder / file.name);
@@ -213,17 +215,25 @@ class Run {
         Check(OnnxgradSetLearningRate(session_, request_.learning_rate.value_or(rate))));
     ASSIGN_OR_RETURN(const auto warnings, List(OnnxgradGetWarning, session_));
     for (const std::string& warning : warnings) std::cerr << "warning: " << warning << '\n';
-    ASSIGN_OR_RETURN(outputs_, List(OnnxgradGetOutputName, session_, kOnnxgradTrainingModel));
-    if (outputs_.empty()) return Refusal("the training model has no loss. Give it a --loss.");
-    RETURN_IF_ERROR(ReadExamples());
-    return FindPlaceInData();
+    ASSIGN_OR_RETURN(const auto outputs,
+                     List(OnnxgradGetOutputName, session_, kOnnxgradTrainingModel));
+    if (outputs.empty()) return Refusal("the training model has no loss. Give it a --loss.");
+    ASSIGN_OR_RETURN(inputs_, List(OnnxgradGetInputName, session_, kOnnxgradTrainingModel));
+    ASSIGN_OR_RETURN(examples_, ReadExamples(request_.data, request_.shuffle));
+    if (!request_.eval_data.empty()) {
+      ASSIGN_OR_RETURN(held_out_, ReadExamples(request_.eval_data, std::nullopt));
+    }
+    RETURN_IF_ERROR(FindPlaceInData());
+    return StartSchedule();
   }
 
   absl::Status Train() {
+    RETURN_IF_ERROR(Evaluate());
     CatchSignals();
     const absl::Status trained = TakeSteps();
     if (!trained.ok()) return Rescue(trained);
     RETURN_IF_ERROR(SaveOutput());
+    if (interrupted == 0) RETURN_IF_ERROR(Evaluate());
     std::cout << "Wrote " << Quote(request_.output) << " after " << Count(done_, "step") << ".\n";
     if (skipped_ > 0) {
       std::cerr << "warning: " << skipped_
@@ -246,7 +256,9 @@ class Run {
       line.Show(++done_, *loss);
       const bool is_due = request_.save_every > 0 && done_ % request_.save_every == 0;
       // Weights that have just given no finite gradient must not replace the last ones that did.
-      if (is_due && done_ < request_.steps && skipped_in_a_row_ == 0) RETURN_IF_ERROR(SaveOutput());
+      if (!is_due || done_ == request_.steps || skipped_in_a_row_ > 0) continue;
+      RETURN_IF_ERROR(SaveOutput());
+      RETURN_IF_ERROR(Evaluate());
     }
     if (done_ == 0 || skipped_in_a_row_ < std::min(done_, kMostSkippedAtEnd))
       return absl::OkStatus();
@@ -287,16 +299,45 @@ class Run {
     return absl::OkStatus();
   }
 
-  absl::Status ReadExamples() {
-    ASSIGN_OR_RETURN(const auto names,
-                     List(OnnxgradGetInputName, session_, kOnnxgradTrainingModel));
-    ASSIGN_OR_RETURN(const Bytes file, Bytes::OfFile(request_.data));
+  absl::StatusOr<Examples> ReadExamples(const std::string& path, std::optional<uint64_t> shuffle) {
+    ASSIGN_OR_RETURN(const Bytes file, Bytes::OfFile(path));
     const int64_t group = manifest_.loss["type"] == Setting("contrastive") ? 2 : 1;
-    auto read = Examples::Read(file, names, {request_.batch_size, request_.shuffle, group});
-    if (!read.ok()) return Refusal(Quote(request_.data), ": ", read.status().message());
-    examples_ = *std::move(read);
-    if (!examples_.unused().empty())
-      std::cerr << "warning: the model takes no " << QuoteAll(examples_.unused()) << ".\n";
+    absl::StatusOr<Examples> read =
+        Examples::Read(file, inputs_, {request_.batch_size, shuffle, group});
+    if (!read.ok()) return Refusal(Quote(path), ": ", read.status().message());
+    if (!read->unused().empty())
+      std::cerr << "warning: the model takes no " << QuoteAll(read->unused()) << ".\n";
+    return read;
+  }
+
+  absl::Status StartSchedule() {
+    if (request_.schedule.empty()) return absl::OkStatus();
+    const int64_t total =
+        request_.total_steps > 0 ? request_.total_steps : updates_ + request_.steps;
+    const auto start = request_.schedule == "linear" ? OnnxgradRegisterLinearLRScheduler
+                                                     : OnnxgradRegisterCosineLRScheduler;
+    return Check(start(session_, request_.warmup, total, request_.learning_rate.value_or(0)));
+  }
+
+  // Shows the mean of the held-out batches' losses, each counting as its examples do.
+  absl::Status Evaluate() {
+    if (!held_out_) return absl::OkStatus();
+    const bool is_batch_fixed =
+        std::ranges::any_of(manifest_.models["training"].inputs, [](const PortInfo& port) {
+          const Shape shape = port.type.shape.value_or(Shape());
+          return port.role == Role::kInput && !shape.empty() && shape[0].constant();
+        });
+    double sum = 0;
+    for (int64_t seen = 0; seen < held_out_->count(); seen += request_.batch_size) {
+      const int64_t size = std::min(request_.batch_size, held_out_->count() - seen);
+      ASSIGN_OR_RETURN(auto batch, held_out_->BatchAfter(seen, is_batch_fixed ? 0 : size));
+      const absl::StatusOr<double> loss = LossOf(OnnxgradEvalStep, kOnnxgradEvalModel, batch);
+      if (!loss.ok()) return Refusal(Quote(request_.eval_data), ": ", loss.status().message());
+      sum += *loss * static_cast<double>(size);
+    }
+    std::cout << absl::StrFormat("held-out loss after %d steps: %.6g\n", done_,
+                                 sum / held_out_->count())
+              << std::flush;
     return absl::OkStatus();
   }
 
@@ -313,37 +354,55 @@ class Run {
     if (step.integer < 0 || step.integer > updates_) seen = step = {};
     const int64_t later_steps = updates_ - step.integer;
     if (seen.integer < 0 || seen.integer > kMostExamples ||
-        std::max(later_steps, request_.steps) > kMostExamples / request_.batch_size) {
+        std::max(later_steps, request_.steps) >
+            kMostExamples / request_.batch_size / request_.accumulate) {
       return OverLimit("the run would pass 2^61 examples. Check --steps, --batch-size and the ",
                        "checkpoint's property '", kSeenProperty, "'.");
     }
-    seen_ = seen.integer + later_steps * request_.batch_size;
+    seen_ = seen.integer + later_steps * request_.batch_size * request_.accumulate;
     return absl::OkStatus();
   }
 
-  // Returns the loss.
-  absl::StatusOr<double> Step() {
-    ASSIGN_OR_RETURN(std::vector<BatchTensor> batch, examples_.BatchAfter(seen_));
-    values_.resize(batch.size() + outputs_.size());
-    OrtValue** next = values_.data();
-    for (auto& [dtype, dims, bytes] : batch) {
+  absl::StatusOr<double> LossOf(decltype(&OnnxgradTrainStep) run, int32_t model,
+                                std::vector<BatchTensor>& batch) {
+    ASSIGN_OR_RETURN(const auto outputs, List(OnnxgradGetOutputName, session_, model));
+    ReleaseValues();
+    values_.resize(batch.size() + outputs.size());
+    const std::vector<PortInfo>& ports = manifest_.models["training"].inputs;
+    for (size_t i = 0; i < batch.size(); ++i) {
+      const DType wanted = std::ranges::find(ports, inputs_[i], &PortInfo::name)->type.dtype;
+      if (const absl::Status converted = ConvertTo(wanted, batch[i]); !converted.ok())
+        return Refusal(Quote(inputs_[i]), ": ", converted.message());
+      auto& [dtype, dims, bytes] = batch[i];
       const OnnxgradTensor tensor = {static_cast<int32_t>(dtype), dims.size(), dims.data(),
                                      bytes.data()};
-      RETURN_IF_ERROR(Check(OnnxgradCreateValue(runtime_, &tensor, next++)));
+      RETURN_IF_ERROR(Check(OnnxgradCreateValue(runtime_, &tensor, &values_[i])));
     }
+    OrtValue** const results = &values_[batch.size()];
     const absl::Status stepped =
-        Check(OnnxgradTrainStep(session_, batch.size(), values_.data(), outputs_.size(), next));
+        Check(run(session_, batch.size(), values_.data(), outputs.size(), results));
     if (!stepped.ok())
       return Refusal(stepped.message(),
                      "\nCheck the data's shapes, and that labels and tokens are in range.");
     Ints dims(kMaxRank);
     OnnxgradTensor view = {};
-    RETURN_IF_ERROR(Check(OnnxgradViewValue(runtime_, *next, dims.data(), dims.size(), &view)));
-    ASSIGN_OR_RETURN(const double loss, MeanOf(view));
-    ReleaseValues();
-    RETURN_IF_ERROR(Check(OnnxgradOptimizerStep(session_, 1)));
+    RETURN_IF_ERROR(Check(OnnxgradViewValue(runtime_, *results, dims.data(), dims.size(), &view)));
+    return MeanOf(view);
+  }
+
+  // One update. Returns the mean loss of its batches.
+  absl::StatusOr<double> Step() {
+    const double share = 1 / static_cast<double>(request_.accumulate);
+    double loss = 0;
+    for (int64_t i = 0; i < request_.accumulate; ++i) {
+      ASSIGN_OR_RETURN(auto batch, examples_.BatchAfter(seen_ + i * request_.batch_size));
+      ASSIGN_OR_RETURN(const double part, LossOf(OnnxgradTrainStep, kOnnxgradTrainingModel, batch));
+      loss += part * share;
+    }
+    RETURN_IF_ERROR(Check(OnnxgradOptimizerStep(session_, share)));
     RETURN_IF_ERROR(Check(OnnxgradLazyResetGrad(session_)));
-    seen_ += request_.batch_size;
+    if (!request_.schedule.empty()) RETURN_IF_ERROR(Check(OnnxgradSchedulerStep(session_)));
+    seen_ += request_.batch_size * request_.accumulate;
     const int64_t before = updates_;
     RETURN_IF_ERROR(Check(OnnxgradGetStepCount(state_, &updates_)));
     if (updates_ == before) ++skipped_;
@@ -369,10 +428,11 @@ class Run {
   Manifest manifest_;
   fs::path checkpoint_;  // The one that the run starts from.
   Examples examples_;
+  std::optional<Examples> held_out_;
   OnnxgradRuntime* runtime_ = nullptr;
   OnnxgradState* state_ = nullptr;
   OnnxgradSession* session_ = nullptr;
-  std::vector<std::string> outputs_;
+  std::vector<std::string> inputs_;
   std::vector<OrtValue*> values_;  // The step's inputs, then its outputs.
   int64_t seen_ = 0;               // Examples, over all runs.
   int64_t updates_ = 0;            // The optimizer's count of steps.

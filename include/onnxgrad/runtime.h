@@ -31,10 +31,11 @@ inline constexpr char kLossScaleState[] = "loss_scale";
 inline constexpr char kRemainderState[] = "remainder";
 
 // Keys in a training model's metadata_props; docs/artifacts.md describes both. The first holds a
-// model, in base64, that gives a batch's weight among accumulated ones as kWeigherOutput. The
-// second names the initializer from which all noise follows.
+// model, in base64, that gives a batch's weight among accumulated ones as kWeigherOutput, from the
+// data inputs in their order, which it calls input0, input1 and so on. The second names the
+// initializer from which all noise follows.
 inline constexpr char kWeigherKey[] = "onnxgrad.weigher";
-inline constexpr char kWeigherOutput[] = "onnxgrad.weight";
+inline constexpr char kWeigherOutput[] = "output";
 inline constexpr char kNoiseKey[] = "onnxgrad.noise";
 
 }  // namespace onnxgrad

@@ -104,6 +104,19 @@ class CheckpointState {
     detail::Check(OnnxgradSaveCheckpoint(state.get(), path.c_str(), include_optimizer_state));
   }
 
+  static std::vector<uint8_t> SaveCheckpointToBuffer(const CheckpointState& state,
+                                                     bool include_optimizer_state = false) {
+    const auto save = [&](std::vector<uint8_t>& into) {
+      return detail::Get<size_t>(OnnxgradSaveCheckpointToBuffer, state.get(),
+                                 include_optimizer_state, into.empty() ? nullptr : into.data(),
+                                 into.size());
+    };
+    std::vector<uint8_t> buffer;
+    buffer.resize(save(buffer));
+    buffer.resize(save(buffer));
+    return buffer;
+  }
+
   void AddProperty(const std::string& name, const Property& value) {
     OnnxgradProperty property = {static_cast<int32_t>(value.index()), 0, 0, nullptr};
     if (const auto* integer = std::get_if<int64_t>(&value)) property.integer = *integer;
@@ -180,6 +193,8 @@ class TrainingSession {
   void OptimizerStep(double grad_scale = 1) {
     detail::Check(OnnxgradOptimizerStep(get(), grad_scale));
   }
+  double GetGradientNorm() const { return detail::Get<double>(OnnxgradGetGradientNorm, get()); }
+  void SetSeed(int64_t seed) { detail::Check(OnnxgradSetSeed(get(), seed)); }
   void LazyResetGrad() { detail::Check(OnnxgradLazyResetGrad(get())); }
   Ort::Value GetGradient(const std::string& name) const {
     return detail::CopyOf(detail::Get<OnnxgradTensor>(OnnxgradGetGradient, get(), name.c_str()));

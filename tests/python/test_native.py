@@ -319,7 +319,9 @@ def test_a_checkpoint_of_other_artifacts_is_refused(plain, tmp_path):
         ({"target": normal(9, 2)}, "", 1, "10 examples in 'x', but 9 in 'target'"),
         ({"x": normal(0, 3), "target": normal(0, 2)}, "", 1, "no examples"),
         ({"x": normal(10, 4)}, "", 1, "'x' must be float32[batch, 3], but is float32[4, 4]"),
-        ({"x": np.ones((10, 3))}, "", 1, "but is float64[4, 3]"),
+        ({"x": np.ones((10, 3), int)}, "", 1, "but is int64[4, 3]"),
+        ({"x": np.full((10, 3), 1e300)}, "", 1, "'x': the value 1e+300 does not fit into float32"),
+        ({}, "--warmup 2", 2, "--warmup requires --schedule"),
         ({"extra": normal(2)}, "", 0, "warning: the model takes no 'extra'"),
         ({}, "--data {set}/manifest.json", 1, "not in the safetensors format"),
         ({}, "--checkpoint {set}/eval_model.onnx", 1, "eval_model.onnx"),
@@ -331,8 +333,8 @@ def test_a_checkpoint_of_other_artifacts_is_refused(plain, tmp_path):
         ({}, "--batch-size 1000000000000", 1, "Lower --batch-size"),
         ({}, "--batch-size 0", 2, "--batch-size must be a whole number above 0"),
         ({}, "--learning-rate nan", 2, "--learning-rate must be a finite number"),
-        ({}, "--epochs 2", 2, "no option '--epochs'"),
-        ({}, "--shuffle", 2, "needs a value"),
+        ({}, "--epochs 2", 2, "--epochs"),
+        ({}, "--shuffle", 2, "--shuffle"),
     ],
 )
 def test_bad_input_is_named(changed, options, status, message, plain, tmp_path):
@@ -340,6 +342,31 @@ def test_bad_input_is_named(changed, options, status, message, plain, tmp_path):
     words = [word.format(set=plain, here=tmp_path) for word in options.split()]
     assert message in natively(plain, data, tmp_path / "trained", 1, *words, status=status)
     assert (tmp_path / "trained").exists() == (status == 0)
+
+
+@pytest.mark.parametrize("schedule", ["linear", "cosine"])
+def test_the_command_accumulates_follows_a_schedule_and_evaluates(schedule, plain, tmp_path):
+    data, output, held_out = examples(), tmp_path / "trained", tmp_path / "held_out"
+    safetensors.numpy.save_file({name: x[:7] * 2 for name, x in data.items()}, held_out)
+    flags = "--accumulate", 2, "--learning-rate", RATE, "--schedule", schedule, "--warmup", 2
+    flags += "--total-steps", 6, "--eval-data", held_out
+    as_numpy_saves = {name: x.astype(np.float64) for name, x in data.items()}
+    natively(plain, as_numpy_saves, output, 2, *flags)
+    words = command(plain, as_numpy_saves, output, 3, *flags, "--checkpoint", output)
+    printed = subprocess.check_output(words, text=True)
+
+    state, module, optimizer = open_in_python(plain, plain / "checkpoint.safetensors")
+    scheduler = getattr(api, f"{schedule.title()}LRScheduler")(optimizer, 2, 6, np.float32(RATE))
+    for step in range(5):
+        module(*batch(data, 2 * step))
+        module(*batch(data, 2 * step + 1))
+        optimizer.step(grad_scale=0.5)
+        scheduler.step()
+        module.lazy_reset_grad()
+    api.CheckpointState.save_checkpoint(state, tmp_path / "python", include_optimizer_state=True)
+    assert_same_tensors(output, tmp_path / "python")
+    expected = module.eval()(*(x[:7] * 2 for x in data.values()))
+    assert float(re.search(r"after 3 steps: (\S+)", printed)[1]) == pytest.approx(expected, 1e-5)
 
 
 def test_a_prefix_is_followed(plain, tmp_path):

@@ -219,6 +219,17 @@ TEST_F(Trainer, ACancelledStepChangesNothing) {
   EXPECT_EQ(Saved(state()), Saved(undisturbed));
 }
 
+TEST_F(Trainer, SavesToMemoryAndTellsTheNorm) {
+  TrainingSession session = Open();
+  EXPECT_ERROR(session.GetGradientNorm(), kOnnxgradFailedPrecondition, "OptimizerStep");
+  session.TrainStep(Batch());
+  session.OptimizerStep(0.5);
+  const double half = session.GetGradientNorm();
+  EXPECT_GT(half, 0);
+  const std::vector<uint8_t> bytes = CheckpointState::SaveCheckpointToBuffer(state(), true);
+  EXPECT_EQ(std::string(bytes.begin(), bytes.end()), Saved(state()));
+}
+
 TEST_F(Trainer, RefusesCallsOutOfOrder) {
   TrainingSession session = Open();
   const std::string before = Saved(state());
