@@ -21,6 +21,8 @@ endif()
 if(SKBUILD)
   set_target_properties(${libraries} _core PROPERTIES INSTALL_RPATH "${origin}")
   install(TARGETS ${libraries} _core LIBRARY DESTINATION onnxgrad NAMELINK_SKIP)
+  install(FILES include/onnxgrad/train.h include/onnxgrad/train_cxx.h
+          DESTINATION onnxgrad/include/onnxgrad)
   if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
     include(cmake/BundleLibraries.cmake)
   endif()

@@ -125,7 +125,7 @@ def runner(model, *, optimize=True):
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
     session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
-    inputs = [value.name for value in session.get_inputs()]
+    inputs = [value.name for value in session.get_inputs() + session.get_overridable_initializers()]
     outputs = [value.name for value in session.get_outputs()]
 
     def run_once(feeds):

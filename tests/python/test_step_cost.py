@@ -165,15 +165,16 @@ def test_recomputation_halves_the_memory_and_keeps_the_gradients(make, tmp_path)
 
 def test_recomputation_draws_no_second_dropout_mask(tmp_path):
     dropout = """@r = Constant<value_float=0.5>()  @on = Constant<value=bool {1}>()
-        @d = Dropout<seed=1>(@p, @r, @on)"""
+        @d = Dropout(@p, @r, @on)"""
     plain, rebuilt = (
         generate(transformer(dropout), tmp_path / str(len(more)), *MEAN_SQUARE, *more)
         for more in ([], ["--recompute"])
     )
-    assert sum(node.op_type == "Dropout" for node in nodes_in(rebuilt.model("training"))) == 6
-    expected = plain.run(FEEDS)
-    for name, value in rebuilt.run(FEEDS).items():
+    feeds = FEEDS | {"onnxgrad.noise_key": np.array([7, 3])}
+    expected = plain.run(feeds)
+    for name, value in rebuilt.run(feeds).items():
         assert_close(value, expected[name], name=name)
+    assert plain.run(feeds | {"onnxgrad.noise_key": np.array([7, 4])})["loss"] != expected["loss"]
 
 
 @needs_runtime

@@ -2,7 +2,7 @@
 
 import { env, type InferenceSession } from 'onnxruntime-web';
 import { type ListedFile, type Manifest, type Model, parseManifest } from './manifest.js';
-import { originOf } from './origin.js';
+import { metadataOf, withoutInitializer } from './model_bytes.js';
 import { Queue } from './queue.js';
 import { type OpenModel, openModel } from './runtime.js';
 
@@ -70,8 +70,8 @@ async function readFile(read: ReadFile, name: string): Promise<Uint8Array> {
 }
 
 export class Artifacts {
-  /** That of the training model, which is opened first. */
-  origin = '';
+  /** That of the training model, which is opened first. docs/artifacts.md lists the keys. */
+  #metadata = new Map<string, string>();
 
   private constructor(
     readonly manifest: Manifest,
@@ -88,6 +88,25 @@ export class Artifacts {
     }
     const read = readerOf(source);
     return new Artifacts(parseManifest(await readFile(read, 'manifest.json')), read, options);
+  }
+
+  get origin(): string {
+    return this.#metadata.get('onnxgrad.origin') ?? '';
+  }
+
+  /** The training model's input for the seed and the count of train steps, if it has noise. */
+  get noiseInput(): string | undefined {
+    return this.#metadata.get('onnxgrad.noise');
+  }
+
+  /** The model that gives a batch's weight among accumulated ones, unless all weigh alike. */
+  async openWeigher(): Promise<OpenModel | undefined> {
+    const encoded = this.#metadata.get('onnxgrad.weigher');
+    if (!encoded) return undefined;
+    const bytes = Uint8Array.from(atob(encoded), (letter) => letter.charCodeAt(0));
+    // Another provider would load another build of the runtime.
+    const { executionProviders = ['wasm'] } = this.options;
+    return runtimeQueue.run(() => openModel(bytes, { executionProviders }));
   }
 
   readCheckpoint(): Promise<Uint8Array> {
@@ -140,10 +159,14 @@ export class Artifacts {
       },
     };
     try {
-      const origin = originOf(bytes);
-      if (model === this.manifest.models.training) this.origin = origin;
+      const metadata = metadataOf(bytes);
+      const isTraining = model === this.manifest.models.training;
+      if (isTraining) this.#metadata = metadata;
+      const origin = metadata.get('onnxgrad.origin');
       if (origin && origin !== this.origin) throw new Error('it has other frozen weights');
-      return await runtimeQueue.run(() => openModel(bytes, options));
+      const { noiseInput } = this;
+      const fed = isTraining && noiseInput ? withoutInitializer(bytes, noiseInput) : bytes;
+      return await runtimeQueue.run(() => openModel(fed, options));
     } catch (cause) {
       throw failure(
         `cannot load ${model.file}`,

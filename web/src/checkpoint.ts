@@ -1,5 +1,6 @@
 // Checkpoints in the safetensors format, with the metadata that checkpoint/safetensors.cc describes.
 
+import { isSafeNumber, parse, stringify } from 'lossless-json';
 import type { Tensor } from 'onnxruntime-web';
 import { bytesOf, countOf, elementSize, makeTensor, storedType, TYPES } from './tensors.js';
 
@@ -10,7 +11,7 @@ export interface Extras {
     learning_rate: { float: string };
     state?: Record<string, string[]>;
   };
-  properties?: unknown;
+  properties?: Record<string, unknown>;
   origin?: string;
 }
 
@@ -27,14 +28,10 @@ interface Entry {
 
 const PREFIX = 8; // The size of the header stands in these first bytes.
 
-// A property may be an integer that a double would round, so long ones pass through as text.
+// A property may be an integer that a double would round.
 function parseExtras(text: string): Extras {
-  const wrap = (token: string): string => (token[0] === '"' ? token : `{"int64":["${token}"]}`);
-  return JSON.parse(text.replace(/"[^"\\]*(?:\\.[^"\\]*)*"|-?\d{16,}/g, wrap));
-}
-
-function formatExtras(extras: Extras): string {
-  return JSON.stringify(extras).replace(/\{"int64":\["(-?\d+)"\]\}/g, '$1');
+  const parseNumber = (digits: string) => (isSafeNumber(digits) ? Number(digits) : BigInt(digits));
+  return parse(text, null, parseNumber) as Extras;
 }
 
 function damaged(cause: string): Error {
@@ -104,7 +101,7 @@ export function writeCheckpoint({ tensors, extras }: Checkpoint): Uint8Array<Arr
   });
   const header = new TextEncoder().encode(
     JSON.stringify({
-      __metadata__: { onnxgrad: formatExtras(extras) },
+      __metadata__: { onnxgrad: stringify(extras) },
       ...Object.fromEntries(entries),
     }),
   );

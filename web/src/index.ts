@@ -1,3 +1,5 @@
 export { Tensor } from 'onnxruntime-web';
 export type { ReadFile, SessionOptions, Source } from './artifacts.js';
-export { type CreateOptions, type Feeds, type Results, TrainingSession } from './session.js';
+export type { Feeds } from './feeds.js';
+export type { Schedule } from './schedule.js';
+export { type CreateOptions, type Results, TrainingSession } from './session.js';

@@ -12,22 +12,28 @@ import {
   type Source,
 } from './artifacts.js';
 import { exportModel } from './export.js';
-import { Gradients } from './gradients.js';
+import { checkedFeeds, dataInputs, type Feeds } from './feeds.js';
+import { type ByParameter, Gradients } from './gradients.js';
 import { ADOPT, type Model, type Port, withRole } from './manifest.js';
 import { Queue } from './queue.js';
 import type { OpenModel } from './runtime.js';
+import {
+  checkedNumber,
+  constantRate,
+  type RateAt,
+  type Schedule,
+  scheduledRate,
+} from './schedule.js';
 import { State } from './state.js';
 import {
   bytesOf,
   describe,
-  fits,
   jointNorm,
   makeTensor,
   type StoredType,
   storedType,
 } from './tensors.js';
 
-export type Feeds = Readonly<Record<string, Tensor>>;
 export type Results = Record<string, Tensor>;
 export type CreateOptions = Source &
   SessionOptions & {
@@ -35,7 +41,8 @@ export type CreateOptions = Source &
     checkpoint?: Bytes;
   };
 
-const DATA_ROLES = ['input', 'loss_input'];
+type Sessions = Map<Model | 'weigher', OpenModel>;
+
 const RESULT_ROLES = ['loss', 'output', 'input_gradient'];
 const IF_MISSING = {
   optimizer: 'Generate them again without --optimizer none.',
@@ -49,15 +56,18 @@ export class TrainingSession {
   gradientNorm: number | undefined;
   readonly #gradients = new Gradients();
   readonly #queue = new Queue();
-  #overwritesGradients = true;
+  #rateAt: RateAt;
   #skippedInARow = 0;
+  #cancellation = new AbortController();
   #isReleased = false;
 
   private constructor(
     private readonly artifacts: Artifacts,
-    private readonly sessions: Map<Model, OpenModel>,
+    private readonly sessions: Sessions,
     private readonly state: State,
-  ) {}
+  ) {
+    this.#rateAt = constantRate(state.firstRate);
+  }
 
   static async create(
     options: CreateOptions,
@@ -74,12 +84,14 @@ export class TrainingSession {
     for (const port of withRole(models.training.inputs, 'parameter', 'statistic')) {
       storedType(port.dtype, port.name);
     }
-    const sessions = new Map<Model, OpenModel>();
+    const sessions: Sessions = new Map();
     try {
       const data = artifacts.readExternalData();
       for (const model of [models.training, models.optimizer]) {
         if (model) sessions.set(model, await artifacts.open(model, data));
       }
+      const weigher = await artifacts.openWeigher();
+      if (weigher) sessions.set('weigher', weigher);
       return new TrainingSession(artifacts, sessions, new State(bytes, models, artifacts.origin));
     } catch (error) {
       await releaseAll(sessions);
@@ -89,7 +101,7 @@ export class TrainingSession {
 
   /** The names of the feeds of a train or eval step. */
   get trainingInputNames(): string[] {
-    return withRole(this.#training.inputs, ...DATA_ROLES).map((port) => port.name);
+    return dataInputs(this.#training).map((port) => port.name);
   }
 
   get trainingOutputNames(): string[] {
@@ -98,10 +110,23 @@ export class TrainingSession {
 
   /** Gives the loss and the additional outputs. Gradients add up until `lazyResetGrad`. */
   runTrainStep(feeds: Feeds): Promise<Results> {
-    return this.#inTurn(async () => {
-      const results = await this.#run(this.#training, this.#checked(this.#training, feeds));
-      this.#overwritesGradients = false;
-      return results;
+    return this.#step(async (signal) => {
+      const data = checkedFeeds(feeds, this.#training, this.#training);
+      const { noiseInput } = this.artifacts;
+      const noise = noiseInput ? { [noiseInput]: this.state.noiseKey } : {};
+      const outputs = await this.#run(this.#training, { ...data, ...noise });
+      const weight = await this.#weigh(data);
+      signal.throwIfAborted();
+      const gradients: ByParameter = new Map();
+      for (const { name, of = '' } of withRole(this.#training.outputs, 'gradient')) {
+        gradients.set(of, outputs[name] as Tensor);
+      }
+      this.#gradients.addBatch(gradients, weight);
+      const statistics = withRole(this.#training.outputs, 'next_statistic');
+      const norm = jointNorm(statistics.map(({ name }) => outputs[name] as Tensor));
+      if (Number.isFinite(norm)) this.#keep(statistics, outputs);
+      if (noiseInput) this.state.countDraw();
+      return resultsOf(this.#training, outputs);
     });
   }
 
@@ -115,58 +140,66 @@ export class TrainingSession {
   }
 
   /**
-   * Updates the parameters. The gradients stay: see `lazyResetGrad`. Gradients that are not finite
-   * change nothing, and ten such steps in a row are an error.
+   * Updates the parameters with `gradScale` times the gradients: 1 / n after n train steps gives
+   * the update of one large batch. The gradients stay: see `lazyResetGrad`. Gradients that are not
+   * finite change nothing, and ten such steps in a row are an error.
    */
-  runOptimizerStep(): Promise<void> {
-    const { learningRate } = this.state;
-    return this.#inTurn(async () => {
+  runOptimizerStep({ gradScale = 1 } = {}): Promise<void> {
+    const rateAt = this.#rateAt;
+    return this.#step(async () => {
       const model = this.#model('optimizer');
-      if (this.#overwritesGradients) {
-        throw new Error(
-          'there are no gradients since the last reset. Call runTrainStep, runOptimizerStep and ' +
-            'lazyResetGrad in this order.',
-        );
+      const scale = checkedNumber('gradScale', gradScale);
+      const feeds = this.#gradients.take(withRole(model.inputs, 'gradient'), scale);
+      const [normOutput] = withRole(model.outputs, 'gradient_norm');
+      // A model that gives the norm skips a bad step by itself.
+      let norm = normOutput ? 0 : jointNorm(Object.values(feeds));
+      for (const { name } of withRole(model.inputs, 'learning_rate')) {
+        feeds[name] = new Tensor('float32', [rateAt(this.state.step)], []);
       }
-      const feeds: Results = {};
-      for (const port of model.inputs) {
-        if (port.role === 'gradient') feeds[port.name] = this.#gradients.get(port);
-        if (port.role === 'learning_rate') {
-          feeds[port.name] = new Tensor('float32', [learningRate], []);
-        }
-        if (port.role === 'step') {
-          feeds[port.name] = new Tensor('int64', [BigInt(this.state.step + 1)], []);
-        }
+      for (const { name } of withRole(model.inputs, 'step')) {
+        feeds[name] = new Tensor('int64', [BigInt(this.state.step + 1)], []);
       }
-      const skipsByItself = withRole(model.outputs, 'gradient_norm').length > 0;
-      if (!skipsByItself) {
-        const gradients = withRole(model.inputs, 'gradient').map(
-          ({ name }) => feeds[name] as Tensor,
-        );
-        this.gradientNorm = jointNorm(gradients);
+      if (Number.isFinite(norm)) {
+        const outputs = await this.#run(model, feeds);
+        this.#keep(withRole(model.outputs, 'next_parameter', 'next_optimizer_state'), outputs);
+        if (normOutput) norm = Number(outputs[normOutput.name]?.data[0]);
       }
-      if (skipsByItself || Number.isFinite(this.gradientNorm)) await this.#run(model, feeds);
-      this.#countStep(Number.isFinite(this.gradientNorm));
+      this.gradientNorm = norm;
+      this.#countStep(Number.isFinite(norm));
     });
   }
 
   /** Makes the next train step overwrite the gradients, rather than add to them. */
   lazyResetGrad(): Promise<void> {
-    return this.#inTurn(() => {
-      this.#overwritesGradients = true;
-    });
+    return this.#inTurn(() => this.#gradients.reset());
   }
 
-  /** The default is the checkpoint's rate, or else 0.001. */
+  /**
+   * The steps that were called so far, and have not finished, fail with an AbortError and change
+   * nothing. An optimizer step that has begun finishes.
+   */
+  cancel(): void {
+    this.#cancellation.abort();
+    this.#cancellation = new AbortController();
+  }
+
+  /** The default is the checkpoint's rate, or else 0.001. It ends a schedule. */
   setLearningRate(rate: number): void {
-    if (typeof rate !== 'number' || !Number.isFinite(Math.fround(rate))) {
-      throw new TypeError(`the learning rate must be a finite number, not ${typeof rate} ${rate}.`);
-    }
-    this.state.learningRate = Math.fround(rate);
+    this.#rateAt = constantRate(rate);
+  }
+
+  /** From now on the rate follows the count of optimizer steps, which checkpoints keep. */
+  setSchedule(schedule: Schedule): void {
+    this.#rateAt = scheduledRate(schedule);
   }
 
   getLearningRate(): number {
-    return this.state.learningRate;
+    return this.#rateAt(this.state.step);
+  }
+
+  /** Noise and Dropout follow from this seed, which starts as 0, and from the count of train steps. */
+  setSeed(seed: number | bigint): Promise<void> {
+    return this.#inTurn(() => this.state.setSeed(BigInt(seed)));
   }
 
   /** The number of elements. Without `trainableOnly`, running statistics count too. */
@@ -212,8 +245,8 @@ export class TrainingSession {
 
   /** The bytes of a safetensors checkpoint, from which `create` and Python go on. */
   saveCheckpoint({ optimizerState = true } = {}): Promise<Uint8Array<ArrayBuffer>> {
-    const { learningRate } = this.state;
-    return this.#inTurn(() => this.state.save(learningRate, optimizerState));
+    const rateAt = this.#rateAt;
+    return this.#inTurn(() => this.state.save(rateAt(this.state.step), optimizerState));
   }
 
   /** The tuned model: the bytes of `model.onnx`, and of its data file if it has one. */
@@ -225,7 +258,7 @@ export class TrainingSession {
     return this.#queue.run(() => {
       this.#isReleased = true;
       this.state.tensors.clear();
-      this.#gradients.clear();
+      this.#gradients.reset();
       return releaseAll(this.sessions);
     });
   }
@@ -247,6 +280,15 @@ export class TrainingSession {
     });
   }
 
+  /** A task that `cancel` keeps from beginning. */
+  #step<T>(task: (signal: AbortSignal) => Promise<T>): Promise<T> {
+    const { signal } = this.#cancellation;
+    return this.#inTurn(() => {
+      signal.throwIfAborted();
+      return task(signal);
+    });
+  }
+
   #countStep(wasTaken: boolean): void {
     if (wasTaken) this.state.step++;
     this.#skippedInARow = wasTaken ? 0 : this.#skippedInARow + 1;
@@ -259,36 +301,24 @@ export class TrainingSession {
   }
 
   #infer(kind: 'eval' | 'prediction', feeds: Feeds): Promise<Results> {
-    return this.#inTurn(() => {
+    return this.#step(async (signal) => {
       const model = this.#model(kind);
-      return this.#run(model, this.#checked(model, feeds));
+      const outputs = await this.#run(model, checkedFeeds(feeds, model, this.#training));
+      signal.throwIfAborted();
+      return resultsOf(model, outputs);
     });
   }
 
-  /** The feeds that this model takes. It passes over those that only training needs. */
-  #checked(model: Model, feeds: Feeds): Results {
-    const ports = withRole(model.inputs, ...DATA_ROLES);
-    const refuse = (cause: string): Error => {
-      const wanted = ports.map((port) => `${port.name}: ${describe(port)}`).join(', ');
-      return new TypeError(`${cause}. Pass Tensors as { ${wanted} }.`);
-    };
-    const given = new Map(Object.entries(feeds ?? {}));
-    for (const name of given.keys()) {
-      if (!this.trainingInputNames.includes(name)) throw refuse(`the model has no input '${name}'`);
-    }
-    const checked: Results = {};
-    for (const port of ports) {
-      const tensor = given.get(port.name);
-      if (tensor === undefined && port.optional) continue;
-      if (tensor === undefined) throw refuse(`the input '${port.name}' is missing`);
-      if (!tensor?.dims) throw refuse(`the input '${port.name}' is no Tensor`);
-      if (!fits(tensor, port)) throw refuse(`the input '${port.name}' is ${describe(tensor)}`);
-      checked[port.name] = tensor;
-    }
-    return checked;
+  /** The batch's weight among accumulated ones, such as its number of labels. */
+  async #weigh(data: Feeds): Promise<number> {
+    const weigher = this.sessions.get('weigher');
+    if (!weigher) return 1;
+    const feeds = dataInputs(this.#training).map(({ name }, i) => [`input${i}`, data[name]]);
+    const { output } = await runtimeQueue.run(() => weigher.run(Object.fromEntries(feeds)));
+    return Number(output?.data[0]);
   }
 
-  /** Nothing changes unless the whole model has run. */
+  /** Gives all of the model's outputs, and changes no state. */
   async #run(model: Model, given: Feeds): Promise<Results> {
     // Only those who evaluate or predict pay for that session.
     const session = this.sessions.get(model) ?? (await this.artifacts.open(model));
@@ -297,10 +327,10 @@ export class TrainingSession {
     for (const port of withRole(model.inputs, 'parameter', 'statistic', 'optimizer_state')) {
       feeds[port.name] = this.state.get(port);
     }
-    const outputs = await runtimeQueue
+    return runtimeQueue
       .run(() => session.run(feeds))
       .catch((cause: unknown) => {
-        const data = withRole(model.inputs, ...DATA_ROLES).flatMap(({ name }) =>
+        const data = dataInputs(model).flatMap(({ name }) =>
           given[name] ? [`${name}: ${describe(given[name])}`] : [],
         );
         throw failure(
@@ -309,22 +339,12 @@ export class TrainingSession {
           "Check that the inputs' sizes agree, and that labels and tokens are in range.",
         );
       });
-    const results: Results = {};
-    const statistics = withRole(model.outputs, 'next_statistic');
-    const keepsStatistics = !Number.isFinite(
-      jointNorm(statistics.map(({ name }) => outputs[name] as Tensor)),
-    );
-    for (const port of model.outputs) {
-      if (port.role === 'next_statistic' && keepsStatistics) continue;
-      const value = outputs[port.name] as Tensor;
-      if (RESULT_ROLES.includes(port.role)) results[port.name] = value;
-      if (port.role.startsWith('next_')) this.state.tensors.set(State.nameOf(port), value);
-      if (port.role === 'gradient_norm') this.gradientNorm = Number(value.data[0]);
-      if (port.role === 'gradient') {
-        this.#gradients[this.#overwritesGradients ? 'set' : 'add'](port, value);
-      }
+  }
+
+  #keep(nextValues: Port[], outputs: Results): void {
+    for (const port of nextValues) {
+      this.state.tensors.set(State.nameOf(port), outputs[port.name] as Tensor);
     }
-    return results;
   }
 
   #parameters(trainableOnly: boolean): Port[] {
@@ -336,6 +356,11 @@ export class TrainingSession {
   }
 }
 
+function resultsOf(model: Model, outputs: Results): Results {
+  const ports = withRole(model.outputs, ...RESULT_ROLES);
+  return Object.fromEntries(ports.map(({ name }) => [name, outputs[name] as Tensor]));
+}
+
 function commonType(ports: Port[]): StoredType {
   const types = [...new Set(ports.map((port) => port.dtype))];
   if (types.length > 1) {
@@ -344,7 +369,7 @@ function commonType(ports: Port[]): StoredType {
   return (types[0] ?? 'float32') as StoredType;
 }
 
-async function releaseAll(sessions: Map<Model, OpenModel>): Promise<void> {
+async function releaseAll(sessions: Sessions): Promise<void> {
   for (const session of sessions.values()) await runtimeQueue.run(() => session.release());
   sessions.clear();
 }

@@ -1,6 +1,6 @@
 // All that training changes, taken from a checkpoint that fits the models and saved as one.
 
-import type { Tensor } from 'onnxruntime-web';
+import { Tensor } from 'onnxruntime-web';
 import { type Extras, readCheckpoint, writeCheckpoint } from './checkpoint.js';
 import { type Manifest, type Port, withRole } from './manifest.js';
 import { originMisfit } from './origin.js';
@@ -8,6 +8,10 @@ import { describe, fits, widened, zerosFor } from './tensors.js';
 
 /** Not every checkpoint has these, and each may start at zero at any step. */
 const OPTIONAL_STATES = ['remainder', 'loss_scale'];
+
+/** The properties from which noise follows, as in train/session.h. */
+const SEED = 'onnxgrad.seed';
+const DRAWS = 'onnxgrad.draws';
 
 function misfit(cause: string, remedy = 'Load one that was trained with these artifacts.'): Error {
   return new Error(`the checkpoint does not fit the model: ${cause}. ${remedy}`);
@@ -18,7 +22,8 @@ export class State {
   readonly tensors: Map<string, Tensor>;
   /** The number of optimizer steps taken. */
   step: number;
-  learningRate: number;
+  /** The checkpoint's learning rate. */
+  readonly firstRate: number;
   readonly #extras: Extras;
   #stateNames: Record<string, string[]>;
 
@@ -26,7 +31,7 @@ export class State {
     const { tensors, extras } = readCheckpoint(bytes);
     this.tensors = tensors;
     this.step = extras.optimizer?.step ?? 0;
-    this.learningRate = Math.fround(Number(extras.optimizer?.learning_rate.float ?? 0.001));
+    this.firstRate = Math.fround(Number(extras.optimizer?.learning_rate.float ?? 0.001));
     this.#stateNames = extras.optimizer?.state ?? {};
     const { inputs } = models.training;
     this.#checkWeights(withRole(inputs, 'parameter', 'statistic'));
@@ -49,6 +54,24 @@ export class State {
     const tensor = this.tensors.get(State.nameOf(port));
     if (!tensor) throw misfit(`it lacks '${port.name}'`);
     return tensor;
+  }
+
+  setSeed(seed: bigint): void {
+    this.#setProperty(SEED, BigInt.asIntN(64, seed));
+  }
+
+  /** The value of the training model's noise input in the next train step. */
+  get noiseKey(): Tensor {
+    const seed = BigInt.asUintN(64, this.#integerProperty(SEED));
+    const key = [seed ^ (seed >> 32n), this.#integerProperty(DRAWS)];
+    return new Tensor(
+      'int64',
+      key.map((part) => BigInt.asUintN(32, part)),
+    );
+  }
+
+  countDraw(): void {
+    this.#setProperty(DRAWS, BigInt.asUintN(32, this.#integerProperty(DRAWS)) + 1n);
   }
 
   /** Returns the tensors that it has checked. `consequence` completes the error's message. */
@@ -77,6 +100,15 @@ export class State {
       state: this.#stateNames,
     };
     return writeCheckpoint({ tensors, extras: { ...this.#extras, optimizer } });
+  }
+
+  #integerProperty(name: string): bigint {
+    const value = this.#extras.properties?.[name];
+    return typeof value === 'number' || typeof value === 'bigint' ? BigInt(value) : 0n;
+  }
+
+  #setProperty(name: string, value: bigint): void {
+    this.#extras.properties = { ...this.#extras.properties, [name]: value };
   }
 
   #checkWeights(ports: Port[]): void {

@@ -71,6 +71,18 @@ test('calls take effect in order, awaited or not', async () => {
   assert.deepEqual(await hasty.saveCheckpoint(), await patient.saveCheckpoint());
 });
 
+test('cancelling fails the pending steps, which change nothing', async () => {
+  const session = await TrainingSession.create({ read });
+  const before = await session.saveCheckpoint();
+  const pending = [session.runTrainStep(batch(2)), session.runOptimizerStep()];
+  session.cancel();
+  for (const step of pending) await assert.rejects(step, { name: 'AbortError' });
+  assert.deepEqual(await session.saveCheckpoint(), before);
+  await session.runTrainStep(batch(2));
+  await session.runOptimizerStep();
+  assert.notDeepEqual(await session.saveCheckpoint(), before);
+});
+
 test('a set without a prediction model says how to get one', async () => {
   const session = await TrainingSession.create({ read });
   await assert.rejects(session.predict(batch(2)), /no prediction model.*generate-artifacts/);

@@ -24,8 +24,7 @@ def classifier(folder, *options, seed=0, target="standard"):
         ({"x": X.tolist(), "labels": LABELS}, "'x' is no Tensor. Pass"),
         ({"x": X[:, :7], "labels": LABELS}, r"'x' is float32\[4, 7\]. Pass"),
         ({"x": X, "labels": LABELS.astype(np.int32)}, r"'labels' is int32\[4\]. Pass"),
-        ({"x": X, "labels": LABELS[:3]}, "sizes agree"),
-        ({"x": X, "labels": LABELS[:1]}, "sizes agree"),
+        ({"x": X, "labels": LABELS[:3]}, "while 'x' has batch = 4. Pass"),
         ({"x": X, "labels": LABELS + 3}, "labels and tokens are in range"),
     ],
 )
@@ -86,8 +85,8 @@ def test_wrong_calls(web, tmp_path):
         session.setLearningRate("0.1")
     with pytest.raises(WebError, match="must have 1548 bytes of float32, but it has 3"):
         session.loadParametersBuffer(b"abc")
-    with pytest.raises(WebError, match="no gradients since the last reset"):
-        web.create(classifier(tmp_path / "fresh").folder).runOptimizerStep()
+    with pytest.raises(WebError, match="decay must be 'linear' or 'cosine'"):
+        session.setSchedule({"learningRate": 0.1, "totalSteps": 5})
     session.release()
     with pytest.raises(WebError, match="released. Create another"):
         session.runTrainStep(rows(0))

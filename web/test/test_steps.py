@@ -95,17 +95,17 @@ def test_float16(web, tmp_path, host, options):
 
 
 def test_conv_net_with_batch_norm_and_dropout(web, tmp_path):
-    """The runtimes draw other random numbers, so Python's twin is given the browser's masks."""
+    """Both drivers draw the same masks. Python's twin, which is given them, has no Dropout."""
     options = ["--loss", "cross-entropy"]
     artifacts = generate(conv_net(), tmp_path, *options, "--additional-output", "mask")
     twin = Reference(generate(conv_net(takes_mask=True), tmp_path / "twin", *options))
-    session = web.create(artifacts.folder)
-    session.setLearningRate(RATE)
+    session, reference = start(web, artifacts)
     twin.optimizer.set_learning_rate(RATE)
     masks = set()
     for step in range(8):
         results = session.runTrainStep(images(step))
         assert 0.65 < results["mask"].mean() < 0.85
+        assert np.array_equal(results["mask"], reference.loss(images(step))[1])
         masks.add(results["mask"].tobytes())
         assert_close(results["loss"], twin.loss(images(step) | {"mask": results["mask"]}))
         update_both(session, twin)
@@ -170,16 +170,13 @@ def test_checkpoints_go_both_ways(web, tmp_path):
 
 
 @pytest.mark.parametrize("flags", [[], ["--skip-nonfinite"]])
-def test_a_bad_step_is_skipped_and_ten_are_an_error(web, tmp_path, flags):
+def test_a_bad_step_is_skipped(web, tmp_path, flags):
     artifacts = generate(batch_norm(), tmp_path, "--loss", "mse", *flags)
     session, reference = start(web, artifacts)
     step_both(session, reference, NORM_FEEDS)
     before = session.saveCheckpoint()
     session.runTrainStep(NORM_FEEDS | {"x": NORM_FEEDS["x"] * np.inf})
-    for _ in range(9):
-        session.runOptimizerStep()
-    with pytest.raises(WebError, match="last 10 steps were not finite"):
-        session.runOptimizerStep()
+    session.runOptimizerStep()
     session.lazyResetGrad()
     assert session.saveCheckpoint() == before
     step_both(session, reference, NORM_FEEDS)

@@ -23,23 +23,12 @@ _DATA_FOLDER_SINCE = (1, 21)
 _VERSION = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
 
 
-def default_options(providers: Sequence[Provider]) -> SessionOptions:
+def default_options() -> SessionOptions:
     options = SessionOptions()
     # The planned block would come on top of what the first run took, which doubles the peak. And a
     # buffer that is to be reused would wait from the forward pass to the backward pass.
     options.enable_mem_pattern = options.enable_mem_reuse = False
-    # The sessions take turns, so the optimizer's temporaries fit where the activations were.
-    if _stays_on_cpu(providers):
-        options.add_session_config_entry(_SHARED_ALLOCATORS, "1")
     return options
-
-
-def renew_shared_arena() -> None:
-    """Later sessions get a new arena. The old one is freed with the last session that uses it."""
-    kind, memory = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, onnxruntime.OrtMemType.DEFAULT
-    with contextlib.suppress(RuntimeError):  # Older versions keep the first.
-        info = onnxruntime.OrtMemoryInfo("Cpu", kind, 0, memory)
-        onnxruntime.create_and_register_allocator(info, None)
 
 
 def providers_for(device: Device) -> list[Provider]:
@@ -50,10 +39,6 @@ def providers_for(device: Device) -> list[Provider]:
 
 def _names(providers: Sequence[Provider]) -> list[str]:
     return [provider if isinstance(provider, str) else provider[0] for provider in providers]
-
-
-def _stays_on_cpu(providers: Sequence[Provider]) -> bool:
-    return set(_names(providers)) == {_CPU_PROVIDER}
 
 
 def check_providers(providers: Sequence[Provider]) -> None:
@@ -77,7 +62,7 @@ def open_session(
     """Converts a model of target `ort` on the way; its optimizer model needs `trainable`."""
     label = repr(str(model)) if isinstance(model, Path) else "the model"
     is_users, data_folder = options is not None, None
-    options = options or default_options(providers)
+    options = options or default_options()
     if _WEBGPU_PROVIDER in _names(providers) and _config_entry(options, _SHARED_ALLOCATORS) == "1":
         raise OptionError(
             f"with {_SHARED_ALLOCATORS}, {_WEBGPU_PROVIDER} computes wrong values. Take that "

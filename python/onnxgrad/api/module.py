@@ -2,7 +2,6 @@
 
 import math
 import warnings
-import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from onnxgrad import _core
 from onnxgrad._arguments import StrPath, as_list, as_path, assign, wrong_type
 from onnxgrad.api._backend import Backend, as_input
 from onnxgrad.api._buffer import Array, Device, numpy_type, owning_value
-from onnxgrad.api._session import Provider, check_providers, providers_for, renew_shared_arena
+from onnxgrad.api._session import Provider, check_providers, providers_for
 from onnxgrad.api._sources import Content, HeldEvalModel, as_source, manifest_of, origin_of
 from onnxgrad.api.checkpoint_state import CheckpointState
 from onnxgrad.api.parameters import Parameter
@@ -69,9 +68,6 @@ class Module:
             eval_model = HeldEvalModel(
                 as_source("eval_model_uri", eval_model_uri, self._external_data)
             )
-        if session_options is None:
-            renew_shared_arena()
-            weakref.finalize(self, renew_shared_arena)
         self._backend = Backend(
             source, eval_model, stored, home, session_options, providers, recomputes
         )

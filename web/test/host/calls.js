@@ -43,7 +43,9 @@ const functions = {
 export async function answer(line) {
   const { session, method, values } = JSON.parse(line, decode);
   try {
-    const result = await (sessions[session] ?? functions)[method](...values);
+    const target = sessions[session] ?? functions;
+    const member = target[method];
+    const result = typeof member === 'number' ? member : await target[method](...values);
     return JSON.stringify({ result }, encode);
   } catch (error) {
     return JSON.stringify({ error: `${error.message ?? error}` });

@@ -1,0 +1,193 @@
+"""What every driver must do and refuse. The tests of Python, C and the web replay this table.
+
+A scenario takes `start(folder, checkpoint=None)`, which gives a driver with these methods, and an
+empty folder. A refusal raises `Refused`.
+
+    train(**feeds), evaluate(**feeds)     the loss
+    update(scale=1), reset()              the optimizer's step; the reset of the gradients
+    set_rate(x), set_seed(n), schedule(decay, warmup, total, peak)
+    gradient_norm(), save(path)
+
+The expected values come from closed forms in NumPy.
+"""
+
+import shutil
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from support import assert_close, build_model, generate, normal
+
+W = normal(3, 4) / 2
+X = normal(6, 3)
+LABELS = np.array([0, 3, -100, -100, -100, 1])
+SGD = ["--optimizer", "sgd"]
+SCENARIOS = []
+
+
+class Refused(Exception):
+    pass
+
+
+def scenario(function):
+    SCENARIOS.append(function)
+    return function
+
+
+def linear(folder, *options, dims="n", weight=W):
+    graph = f"g (float[{dims}, 3] x) => (float[{dims}, 4] y) {{ y = MatMul(x, W) }}"
+    return generate(build_model(graph, {"W": weight}), folder, *options).folder
+
+
+def classifier(folder, *options, **model):
+    return linear(folder, "--loss", "cross-entropy", *SGD, *options, **model)
+
+
+def loss_and_gradient(weight, x=X, labels=LABELS):
+    x, labels = x[labels >= 0], labels[labels >= 0]
+    odds = np.exp(x @ weight)
+    chances = odds / odds.sum(axis=1, keepdims=True)
+    loss = -np.log(chances[np.arange(len(x)), labels]).mean()
+    return loss, x.T @ (chances - np.eye(4)[labels]) / len(x)
+
+
+def saved(driver, folder, name="saved"):
+    driver.save(folder / f"{name}.safetensors")
+    return safetensors.numpy.load_file(folder / f"{name}.safetensors")
+
+
+def take_step(driver, **feeds):
+    loss = driver.train(**feeds)
+    driver.update()
+    driver.reset()
+    return float(loss)
+
+
+@scenario
+def steps_follow_the_gradient(start, folder):
+    driver, weight = start(classifier(folder)), W
+    driver.set_rate(0.5)
+    for _ in range(3):
+        loss, gradient = loss_and_gradient(weight)
+        assert_close(take_step(driver, x=X, labels=LABELS), loss)
+        assert_close(driver.gradient_norm(), np.linalg.norm(gradient))
+        weight = weight - 0.5 * gradient
+    assert_close(driver.evaluate(x=X, labels=LABELS), loss_and_gradient(weight)[0])
+    assert_close(saved(driver, folder)["W"], weight)
+
+
+@scenario
+def batches_with_unequal_labels_add_up_to_one_large_batch(start, folder):
+    driver = start(classifier(folder))
+    driver.set_rate(1)
+    for rows in slice(2, 4), slice(0, 2), slice(4, 6):  # With no label, two labels, and one.
+        driver.train(x=X[rows], labels=LABELS[rows])
+    driver.update(1 / 3)
+    assert_close(saved(driver, folder)["W"], W - loss_and_gradient(W)[1])
+
+
+@scenario
+def batches_of_unequal_sizes_add_up_to_one_large_batch(start, folder):
+    driver, target = start(linear(folder, "--loss", "mse", *SGD)), normal(6, 4)
+    driver.set_rate(1)
+    for rows in slice(0, 5), slice(5, 6):
+        driver.train(x=X[rows], target=target[rows])
+    driver.update(1 / 2)
+    assert_close(saved(driver, folder)["W"], W - 2 * X.T @ (X @ W - target) / target.size)
+
+
+@scenario
+def a_schedule_follows_the_count_of_steps(start, folder):
+    for decay, falling in ("linear", [1, 2 / 3, 1 / 3, 0]), ("cosine", [1, 0.75, 0.25, 0]):
+        driver, weight = start(classifier(folder / decay)), W
+        driver.schedule(decay, 2, 5, 0.8)
+        for share in 0, 0.5, *falling:
+            take_step(driver, x=X, labels=LABELS)
+            weight = weight - 0.8 * share * loss_and_gradient(weight)[1]
+        assert_close(saved(driver, folder)["W"], weight)
+
+
+@scenario
+def noise_follows_from_the_seed_and_the_step(start, folder):
+    graph = """g (float[n, 3] x) => (float[n, 4] y) {
+        ratio = Constant<value_float=0.5>()  training = Constant<value=bool {1}>()
+        a = MatMul(x, W)  noise = RandomNormalLike(a)  b = Add(a, noise)
+        y = Dropout(b, ratio, training) }"""
+    artifacts = generate(build_model(graph, {"W": W}), folder, "--loss", "mse").folder
+
+    def losses(driver, count):
+        return [take_step(driver, x=X, target=X @ W) for _ in range(count)]
+
+    unbroken, interrupted, other = (start(artifacts) for _ in range(3))
+    for driver, seed in (unbroken, -(2**40)), (interrupted, -(2**40)), (other, 1):
+        driver.set_rate(0)
+        driver.set_seed(seed)
+    expected = losses(unbroken, 4)
+    assert len(set(expected + losses(other, 4))) == 8
+    assert losses(interrupted, 2) == expected[:2]
+    saved(interrupted, folder)
+    assert losses(start(artifacts, folder / "saved.safetensors"), 2) == expected[2:]
+
+
+@scenario
+def a_step_that_is_not_finite_changes_nothing(start, folder):
+    driver = start(classifier(folder))
+    for _ in range(9):
+        take_step(driver, x=X * np.nan, labels=LABELS)
+    with pytest.raises(Refused, match="last 10 steps were not finite"):
+        take_step(driver, x=X * np.nan, labels=LABELS)
+    assert np.array_equal(saved(driver, folder)["W"], W)
+
+
+@scenario
+def an_update_needs_new_gradients(start, folder):
+    driver = start(classifier(folder))
+    driver.set_rate(1)
+    for before in (
+        lambda: None,
+        lambda: (driver.train(x=X, labels=LABELS), driver.reset()),
+        lambda: (driver.train(x=X, labels=LABELS), driver.update()),
+    ):
+        before()
+        with pytest.raises(Refused, match="no new gradients"):
+            driver.update()
+    assert_close(saved(driver, folder)["W"], W - loss_and_gradient(W)[1])
+
+
+@scenario
+def inputs_that_disagree_are_refused_and_cost_nothing(start, folder):
+    driver = start(classifier(folder, "--class-axis", "-1", dims="n, t"))
+    driver.set_rate(1)
+    x, labels = X.reshape(2, 3, 3), LABELS.reshape(2, 3)
+    for wrong in labels.reshape(3, 2), labels[:1], labels[:, :1].copy(), labels.astype(np.float32):
+        with pytest.raises(Refused, match="'labels'"):
+            driver.train(x=x, labels=wrong)
+    with pytest.raises(Refused, match="'x'"):
+        driver.train(x=x[..., :2].copy(), labels=labels)
+    take_step(driver, x=x, labels=labels)
+    assert_close(saved(driver, folder)["W"], W - loss_and_gradient(W)[1])
+
+
+@scenario
+def one_target_is_not_broadcast_over_a_batch(start, folder):
+    with pytest.raises(Refused, match="'target'"):
+        start(linear(folder, "--loss", "mse")).train(x=X, target=normal(1, 4))
+
+
+def _two_layers(folder, seed):
+    graph = "g (float[n, 3] x) => (float[n, 4] y) { a = MatMul(x, base)  y = MatMul(a, head) }"
+    weights = {"base": normal(3, 512, seed=seed), "head": normal(512, 4) / 40}
+    options = ["--loss", "cross-entropy", "--requires-grad", "head"]
+    return generate(build_model(graph, weights), folder, *options).folder
+
+
+@scenario
+def files_of_two_sets_are_refused(start, folder):
+    other = _two_layers(folder / "other", seed=1)
+    for name in "frozen_weights.data", "checkpoint.safetensors", "eval_model.onnx":
+        mixed = _two_layers(folder / name, seed=0)
+        shutil.copy(other / name, mixed)
+        with pytest.raises(Refused, match="another (set|base model)|other frozen weights"):
+            driver = start(mixed)
+            driver.train(x=X, labels=LABELS)
+            driver.evaluate(x=X, labels=LABELS)
