@@ -13,29 +13,27 @@ set_target_properties(onnxgrad-train PROPERTIES
   OUTPUT_NAME onnxgrad_train EXPORT_NAME train SOVERSION 1)
 target_include_directories(onnxgrad-train PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-
-# Apps should need no library but the C and C++ runtimes. Where Abseil is installed as shared
-# libraries, the archives beside those come first in the link, and the linker drops the rest.
-function(onnxgrad_link_without_shared_abseil target)
-  get_target_property(library absl::status LOCATION)
-  cmake_path(GET library PARENT_PATH folder)
-  file(GLOB archives "${folder}/libabsl_*.a")
-  if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND archives)
-    set(parts ${ARGN} onnxgrad_checkpoint onnxgrad_base)
-    list(TRANSFORM parts REPLACE ".+" "$<TARGET_FILE:\\0>")
-    target_link_libraries(${target} PRIVATE -Wl,--start-group ${parts} ${archives} -Wl,--end-group)
-  endif()
-  target_link_libraries(${target} PRIVATE ${ARGN})
-endfunction()
-onnxgrad_link_without_shared_abseil(onnxgrad-train onnxgrad_c_api onnxgrad_train)
+target_link_libraries(onnxgrad-train PRIVATE $<BUILD_INTERFACE:onnxgrad_c_api>)
 
 # The tests and the fuzz target also use these two.
 add_library(train_command STATIC cli/train/examples.cc cli/train/find_runtime.cc)
-target_link_libraries(train_command PUBLIC onnxgrad::train onnxgrad_checkpoint ${CMAKE_DL_LIBS})
+target_link_libraries(train_command PUBLIC onnxgrad_checkpoint ${CMAKE_DL_LIBS})
 add_executable(train-artifacts cli/train/flags.cc cli/train/main.cc)
-onnxgrad_link_without_shared_abseil(train-artifacts train_command)
-target_link_libraries(train-artifacts PRIVATE CLI11::CLI11)
 set_target_properties(train-artifacts PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/cli")
+
+# The command is one file to copy. Where Abseil is installed as shared libraries, the archives beside
+# those come first in the link, and the linker drops the rest. The trainer's library cannot do the
+# same, since Debian's archives are not position-independent.
+get_target_property(abseil_library absl::status LOCATION)
+cmake_path(GET abseil_library PARENT_PATH abseil_folder)
+file(GLOB abseil_archives "${abseil_folder}/libabsl_*.a")
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND abseil_archives)
+  set(own_archives train_command onnxgrad_c_api onnxgrad_train onnxgrad_checkpoint onnxgrad_base)
+  list(TRANSFORM own_archives REPLACE ".+" "$<TARGET_FILE:\\0>")
+  target_link_libraries(train-artifacts PRIVATE
+    -Wl,--start-group ${own_archives} ${abseil_archives} -Wl,--end-group)
+endif()
+target_link_libraries(train-artifacts PRIVATE train_command onnxgrad_c_api CLI11::CLI11)
 
 # The time goes into onnxruntime, and apps care for size. Only these two loop over elements.
 if(NOT ONNXGRAD_SANITIZE)

@@ -125,12 +125,14 @@ def runner(model, *, optimize=True):
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
     session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
-    inputs = [value.name for value in session.get_inputs() + session.get_overridable_initializers()]
+    inputs = [value.name for value in session.get_inputs()]
+    optional = {value.name for value in session.get_overridable_initializers()}
     outputs = [value.name for value in session.get_outputs()]
 
     def run_once(feeds):
         # Copies, since BatchNormalization in training mode may overwrite its inputs.
-        results = session.run(None, {name: np.array(feeds[name]) for name in inputs})
+        names = [*inputs, *optional.intersection(feeds)]
+        results = session.run(None, {name: np.array(feeds[name]) for name in names})
         return dict(zip(outputs, results, strict=True))
 
     return run_once

@@ -440,6 +440,8 @@ def test_the_library_is_small_and_stands_alone(tmp_path):
     subprocess.run(["strip", "-o", tmp_path / "stripped", library], check=True)
     assert (tmp_path / "stripped").stat().st_size < 1 << 20
     needed = subprocess.check_output(["ldd", library], text=True)
+    assert "libonnx" not in needed and "protobuf" not in needed
+    needed = subprocess.check_output(["ldd", shutil.which("train-artifacts")], text=True)
     assert not re.search("libonnx|protobuf|absl", needed)
     symbols = subprocess.check_output(["nm", "-Dj", "--defined-only", library], text=True).split()
     header = (ROOT / "include/onnxgrad/train.h").read_text()

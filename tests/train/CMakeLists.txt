@@ -2,7 +2,7 @@
 add_library(fuzzed_trainer STATIC fuzz_target.cc)
 target_include_directories(fuzzed_trainer PUBLIC "${PROJECT_SOURCE_DIR}")
 target_compile_definitions(fuzzed_trainer PUBLIC ONNXGRAD_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
-target_link_libraries(fuzzed_trainer PUBLIC train_command)
+target_link_libraries(fuzzed_trainer PUBLIC train_command onnxgrad::train)
 
 if(ONNXGRAD_BUILD_FUZZERS)
   add_executable(fuzz_trainer ../fuzz/entry.cc)
