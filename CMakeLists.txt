@@ -42,6 +42,7 @@ find_package(CLI11 2.1 REQUIRED)
 find_package(Eigen3 REQUIRED NO_MODULE)
 find_package(nlohmann_json REQUIRED)
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED CMAKE_FIND_ROOT_PATH_BOTH)
+find_path(UTFCPP_INCLUDE_DIR utf8/checked.h PATH_SUFFIXES utf8cpp REQUIRED CMAKE_FIND_ROOT_PATH_BOTH)
 include(cmake/CheckpointSchema.cmake)
 
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-sign-compare)
@@ -62,8 +63,8 @@ endif()
 
 include(cmake/Parts.cmake)
 onnxgrad_add_part(base absl::statusor absl::strings absl::str_format absl::flat_hash_map
-                  absl::flat_hash_set absl::node_hash_map Eigen3::Eigen)
-target_include_directories(onnxgrad_base SYSTEM PRIVATE "${XXHASH_INCLUDE_DIR}")
+                  absl::flat_hash_set absl::node_hash_map Eigen3::Eigen ${CMAKE_DL_LIBS})
+target_include_directories(onnxgrad_base SYSTEM PRIVATE "${XXHASH_INCLUDE_DIR}" "${UTFCPP_INCLUDE_DIR}")
 onnxgrad_add_part(checkpoint base nlohmann_json::nlohmann_json onnxgrad_checkpoint_schema)
 # The block keeps the trainer out of the generator's library.
 block()

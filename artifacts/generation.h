@@ -18,6 +18,7 @@ struct Generation {
   const Options& options;
   std::filesystem::path model_path;  // Empty if the model came as bytes.
   Rebuilt rebuilt = Rebuilt::kNothing;
+  Leniency leniency;
   std::vector<ModelFile::Ptr> files;  // All that are read, the model first.
   ModelFile::Ptr original;            // A copy that no pass edits. An adopted set may lack it.
   std::optional<Optimizer> optimizer;

@@ -117,8 +117,9 @@ absl::Status GuardFinalLoss(Generation& g) {
     if (port == model->outputs.end()) continue;
     port->value = WithAgreeingDims(port->value, model->inputs);
     if (!has_own_weights) continue;
-    port->value = CheckedLoss(port->value, has_own_weights,
-                              "loss/the_frozen_weights_must_be_those_of_this_set");
+    port->value =
+        CheckedLoss(port->value, has_own_weights,
+                    "loss/the_frozen_weights_are_of_another_set/copy_the_whole_set_again");
   }
   return absl::OkStatus();
 }

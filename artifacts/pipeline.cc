@@ -70,7 +70,7 @@ absl::Status StopNamedGradients(Generation& g) {
 absl::Status ChooseWhatTrains(Generation& g) {
   ASSIGN_OR_RETURN(g.graphs.parameters,
                    ChooseParameters(g.arena, *g.rules, g.model, g.record, g.adapters, g.forward,
-                                    g.options, g.roots, g.report.warnings));
+                                    g.options, g.leniency, g.roots, g.report.warnings));
   return CheckRulesExist(*g.rules, g.roots[0], g.graphs.parameters.differentiated());
 }
 
@@ -212,7 +212,7 @@ Values GuardStatistics(Generation& g, const Model& model) {
 }
 
 Values AvoidRuntimeFaults(Generation& g, const Model& model) {
-  return AvoidLastFaults(g.arena, Destinations(g), g.report.opset, model);
+  return AvoidFaultsAfterLowering(g.arena, Destinations(g), g.report.opset, model);
 }
 
 absl::Status AddPrediction(Generation& g) {
@@ -343,14 +343,14 @@ absl::Status RunAllPasses(Generation& g, const Opener& open) {
 }
 
 absl::StatusOr<Report> Generate(const Opener& open, bool has_model, const Options& options,
-                                const std::filesystem::path& path = {}) {
+                                Leniency leniency, const std::filesystem::path& path = {}) {
   if (has_model && !options.adopt.empty())
     return BadOption("--adopt stands in place of MODEL. Give only one of them.");
   Report report;
   RETURN_IF_ERROR(Guarded([&]() -> absl::Status {
     RETURN_IF_ERROR(CheckOptions(options));
     return TryMemoryPlans(options, [&](Rebuilt rebuilt) {
-      Generation g{options, path, rebuilt};
+      Generation g{options, path, rebuilt, leniency};
       absl::Status status = RunAllPasses(g, open);
       report = std::move(g.report);
       return Attempt{std::move(status), report.step_memory};
@@ -361,18 +361,29 @@ absl::StatusOr<Report> Generate(const Opener& open, bool has_model, const Option
 
 }  // namespace
 
-absl::StatusOr<Report> GenerateArtifacts(const std::filesystem::path& model,
-                                         const Options& options) {
-  return Generate([&] { return ModelFile::Open(model); }, !model.empty(), options, model);
+absl::StatusOr<Report> GenerateLeniently(const std::filesystem::path& model, const Options& options,
+                                         Leniency leniency) {
+  return Generate([&] { return ModelFile::Open(model); }, !model.empty(), options, leniency, model);
 }
 
-absl::StatusOr<Report> GenerateArtifactsFromBytes(std::string model, const Options& options,
+absl::StatusOr<Report> GenerateLenientlyFromBytes(std::string model, const Options& options,
+                                                  Leniency leniency,
                                                   const std::filesystem::path& origin) {
   // A budget may take several attempts, each on a fresh copy.
   const auto open = [&] {
     return ModelFile::FromBytes(options.memory_budget ? model : std::move(model), origin);
   };
-  return Generate(open, /*has_model=*/true, options);
+  return Generate(open, /*has_model=*/true, options, leniency);
+}
+
+absl::StatusOr<Report> GenerateArtifacts(const std::filesystem::path& model,
+                                         const Options& options) {
+  return GenerateLeniently(model, options, {});
+}
+
+absl::StatusOr<Report> GenerateArtifactsFromBytes(std::string model, const Options& options,
+                                                  const std::filesystem::path& origin) {
+  return GenerateLenientlyFromBytes(std::move(model), options, {}, origin);
 }
 
 }  // namespace onnxgrad

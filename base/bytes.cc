@@ -1,16 +1,10 @@
 #include "base/bytes.h"
 
-#include <fcntl.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <map>
-#include <system_error>
 #include <utility>
 
 #include "base/status.h"
@@ -18,14 +12,14 @@
 namespace onnxgrad {
 namespace {
 
-absl::StatusOr<FileDescriptor> OpenRegular(const std::filesystem::path& path, struct stat& info) {
-  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
-  FileDescriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
-  if (file.get() < 0 || fstat(file.get(), &info) != 0) {
+absl::StatusOr<File> OpenRegular(const std::filesystem::path& path, FileInfo& info) {
+  using enum std::filesystem::file_type;
+  File file = File::OpenToRead(path);
+  info = file.Info().value_or(FileInfo());
+  if (info.type == none)
     return IoError("cannot read ", Quote(path), ": ", SystemError(), ". Check the path.");
-  }
-  if (!S_ISREG(info.st_mode)) {
-    return IoError(Quote(path), S_ISDIR(info.st_mode) ? " is a folder" : " is a pipe or a device",
+  if (info.type != regular) {
+    return IoError(Quote(path), info.type == directory ? " is a folder" : " is a pipe or a device",
                    ". Give the path of a regular file.");
   }
   return file;
@@ -33,22 +27,10 @@ absl::StatusOr<FileDescriptor> OpenRegular(const std::filesystem::path& path, st
 
 }  // namespace
 
-FileDescriptor::FileDescriptor(FileDescriptor&& other) noexcept
-    : number_(std::exchange(other.number_, -1)) {}
-
-FileDescriptor& FileDescriptor::operator=(FileDescriptor&& other) noexcept {
-  std::swap(number_, other.number_);
-  return *this;
-}
-
-FileDescriptor::~FileDescriptor() {
-  if (number_ >= 0) close(number_);
-}
-
 struct Bytes::Source {
   std::string content;
   std::filesystem::path path;
-  struct stat info = {};
+  FileInfo info;
   BlockSource block;
   uint64_t block_size = 0;
   mutable std::map<std::pair<uint64_t, uint64_t>, uint64_t> hashes;  // By offset and size.
@@ -62,7 +44,7 @@ absl::StatusOr<Bytes> Bytes::OfFile(const std::filesystem::path& path) {
   Source source{.path = path};
   RETURN_IF_ERROR(OpenRegular(path, source.info).status());
   Bytes bytes;
-  bytes.size_ = source.info.st_size;
+  bytes.size_ = source.info.size;
   bytes.source_ = std::make_shared<const Source>(std::move(source));
   return bytes;
 }
@@ -92,11 +74,10 @@ const std::filesystem::path& Bytes::path() const {
   return source_ == nullptr ? kNone : source_->path;
 }
 
-absl::StatusOr<FileDescriptor> Bytes::Open() const {
-  struct stat now = {};
-  ASSIGN_OR_RETURN(FileDescriptor file, OpenRegular(path(), now));
-  const struct stat& then = source_->info;
-  if (now.st_ino != then.st_ino || now.st_size != then.st_size || now.st_mtime != then.st_mtime) {
+absl::StatusOr<File> Bytes::Open() const {
+  FileInfo now;
+  ASSIGN_OR_RETURN(File file, OpenRegular(path(), now));
+  if (now != source_->info) {
     return IoError(Quote(path()),
                    " changed while it was being read. Run again once it is complete.");
   }
@@ -117,12 +98,10 @@ absl::StatusOr<std::string> Bytes::Read() const {
     return content;
   }
   if (path().empty()) return source_->content.substr(offset_, size_);
-  ASSIGN_OR_RETURN(const FileDescriptor file, Open());
+  ASSIGN_OR_RETURN(const File file, Open());
   std::string content(size_, '\0');
   for (uint64_t done = 0; done < size_;) {
-    const ssize_t count =
-        pread(file.get(), &content[done], size_ - done, static_cast<off_t>(offset_ + done));
-    if (count < 0 && errno == EINTR) continue;
+    const int64_t count = file.ReadAt(offset_ + done, std::span(content).subspan(done));
     if (count <= 0) {
       return IoError("cannot read ", Quote(path()), ": ", count < 0 ? SystemError() : "it shrank");
     }
@@ -168,7 +147,5 @@ absl::StatusOr<std::string> Pieces::Read() const {
   }
   return content;
 }
-
-std::string SystemError() { return std::generic_category().message(errno); }
 
 }  // namespace onnxgrad

@@ -11,24 +11,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "base/platform.h"
 
 namespace onnxgrad {
-
-// Owns a file descriptor.
-class FileDescriptor {
- public:
-  explicit FileDescriptor(int number = -1) : number_(number) {}
-  FileDescriptor(FileDescriptor&& other) noexcept;
-  FileDescriptor& operator=(FileDescriptor&& other) noexcept;
-  FileDescriptor(const FileDescriptor&) = delete;
-  FileDescriptor& operator=(const FileDescriptor&) = delete;
-  ~FileDescriptor();
-
-  int get() const { return number_; }
-
- private:
-  int number_;
-};
 
 // A range of a file, of a string in memory, or of what a function computes. Cheap to copy.
 class Bytes {
@@ -62,7 +47,7 @@ class Bytes {
   uint64_t offset() const { return offset_; }
 
   // Opens the file, and fails if it is no longer the one that was measured.
-  absl::StatusOr<FileDescriptor> Open() const;
+  absl::StatusOr<File> Open() const;
 
  private:
   struct Source;
@@ -90,9 +75,6 @@ class Pieces {
   std::vector<Bytes> pieces_;
   uint64_t size_ = 0;
 };
-
-// What the last failed system call reported.
-std::string SystemError();
 
 }  // namespace onnxgrad
 

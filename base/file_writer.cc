@@ -1,8 +1,5 @@
 #include "base/file_writer.h"
 
-#include <fcntl.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <cerrno>
 #include <string>
@@ -39,7 +36,7 @@ const char* Remedy(int error_number) {
 
 class FileWriter {
  public:
-  FileWriter(FileDescriptor file, std::filesystem::path shown,
+  FileWriter(File file, std::filesystem::path shown,
              std::function<absl::Status(uint64_t)> on_written)
       : file_(std::move(file)), shown_(std::move(shown)), on_written_(std::move(on_written)) {}
 
@@ -58,11 +55,7 @@ class FileWriter {
 
   absl::Status Finish(bool sync) {
     RETURN_IF_ERROR(Flush());
-    // EINVAL: the file system has nothing to synchronise.
-    if (sync && fsync(file_.get()) != 0 && errno != EINVAL) return CannotWrite(shown_, errno);
-    // A network file system reports a full disk when a descriptor is closed.
-    if (const int twin = dup(file_.get()); twin >= 0 && close(twin) != 0)
-      return CannotWrite(shown_, errno);
+    if ((sync && !file_.Sync()) || !file_.CheckWrites()) return CannotWrite(shown_, errno);
     return absl::OkStatus();
   }
 
@@ -70,26 +63,21 @@ class FileWriter {
   // Returns what the kernel declined to copy. If that was for a real fault, reading and writing
   // the rest meets it again, and can tell which of the two files it concerns.
   absl::StatusOr<Bytes> CopyInKernel(Bytes rest) {
-#ifdef ONNXGRAD_HAS_COPY_FILE_RANGE
-    ASSIGN_OR_RETURN(const FileDescriptor source, rest.Open());
+    ASSIGN_OR_RETURN(const File source, rest.Open());
     while (rest.size() > 0) {
-      auto offset = static_cast<off64_t>(rest.offset());
-      const ssize_t count = copy_file_range(source.get(), &offset, file_.get(), nullptr,
-                                            std::min(rest.size(), kChunk), 0);
+      const int64_t count = file_.CopyFrom(source, rest.offset(), std::min(rest.size(), kChunk));
       if (count <= 0) break;
       rest = rest.Sub(count, rest.size());
       RETURN_IF_ERROR(on_written_(count));
     }
     RETURN_IF_ERROR(rest.Open().status());  // The source must not have changed meanwhile.
-#endif
     return rest;
   }
 
   absl::Status Flush() {
     if (pending_.empty()) return absl::OkStatus();
     for (size_t done = 0; done < pending_.size();) {
-      const ssize_t count = write(file_.get(), &pending_[done], pending_.size() - done);
-      if (count < 0 && errno == EINTR) continue;
+      const int64_t count = file_.Write(std::string_view(pending_).substr(done));
       if (count <= 0) return CannotWrite(shown_, count < 0 ? errno : ENOSPC);
       done += count;
     }
@@ -98,7 +86,7 @@ class FileWriter {
     return on_written_(written);
   }
 
-  FileDescriptor file_;
+  File file_;
   std::filesystem::path shown_;
   std::function<absl::Status(uint64_t)> on_written_;
   std::string pending_;
@@ -109,8 +97,8 @@ class FileWriter {
 absl::Status WriteNewFile(const std::filesystem::path& path, const std::filesystem::path& shown,
                           const Pieces& content, bool sync,
                           const std::function<absl::Status(uint64_t)>& on_written) {
-  FileDescriptor file(open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
-  if (file.get() < 0) return CannotWrite(shown, errno);
+  File file = File::CreateNew(path);
+  if (!file) return CannotWrite(shown, errno);
   FileWriter writer(std::move(file), shown, on_written);
   for (const Bytes& piece : content.pieces()) RETURN_IF_ERROR(writer.Append(piece));
   return writer.Finish(sync);

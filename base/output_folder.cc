@@ -1,10 +1,5 @@
 #include "base/output_folder.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <cerrno>
 #include <chrono>
@@ -86,17 +81,16 @@ class Transaction {
     }
     std::error_code ignored;
     if (!staging_.empty()) fs::remove_all(staging_, ignored);
-    for (; !created_.empty(); created_.pop_back()) rmdir(created_.back().c_str());
+    for (; !created_.empty(); created_.pop_back()) fs::remove(created_.back(), ignored);
   }
 
   absl::Status Lock() {
     // The run that we waited for may have failed, and removed the folder that it had made.
     while (!HoldsFolder()) {
       RETURN_IF_ERROR(CreateFolder(folder_));
-      lock_ = FileDescriptor(open(folder_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-      if (lock_.get() < 0) return CannotWrite(shown_, errno);
-      // Any other error means a file system without locks, which is no reason to refuse it.
-      while (flock(lock_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+      lock_ = File::OpenFolder(folder_);
+      if (!lock_) return CannotWrite(shown_, errno);
+      while (!lock_.TryLock()) {
         if (absl::Status status = Tell({"waiting for another run in the folder"}); !status.ok()) {
           created_.clear();  // That run is using them.
           return status;
@@ -109,7 +103,8 @@ class Transaction {
 
   absl::Status Stage(const std::vector<OutputFile>& files, Sync sync) {
     syncs_ = sync == Sync::kAlways || std::ranges::any_of(files, [this](const OutputFile& file) {
-               return access((folder_ / file.name).c_str(), F_OK) == 0;
+               std::error_code absent;
+               return fs::exists(folder_ / file.name, absent);
              });
     Progress progress{"writing"};
     for (const OutputFile& file : files) progress.total += file.content.size();
@@ -169,23 +164,19 @@ class Transaction {
   }
 
   bool HoldsFolder() const {
-    struct stat held = {};
-    struct stat named = {};
-    return lock_.get() >= 0 && fstat(lock_.get(), &held) == 0 &&
-           stat(folder_.c_str(), &named) == 0 && held.st_dev == named.st_dev &&
-           held.st_ino == named.st_ino;
+    const std::optional<FileInfo> held = lock_.Info();
+    const std::optional<FileInfo> named = File::OpenFolder(folder_).Info();
+    return held && named && held->identity == named->identity;
   }
 
   absl::Status CreateFolder(const fs::path& folder) {
     fs::path path;
     for (const fs::path& part : folder) {
       path /= part;
-      if (access(path.c_str(), F_OK) == 0) continue;
-      if (mkdir(path.c_str(), 0777) == 0) {
-        created_.push_back(path);
-      } else if (errno != EEXIST) {
-        return CannotWrite(shown_, errno);
-      }
+      std::error_code error;
+      if (fs::exists(path, error)) continue;
+      if (fs::create_directory(path, error)) created_.push_back(path);
+      if (error && error != std::errc::file_exists) return CannotWrite(shown_, error.value());
     }
     return absl::OkStatus();
   }
@@ -234,17 +225,15 @@ class Transaction {
     return absl::OkStatus();
   }
 
-  // Keeps the order of the renames across a power cut. Not every file system can do so.
+  // Keeps the order of the renames across a power cut.
   absl::Status SyncFolder() const {
-    if (!syncs_ || fsync(lock_.get()) == 0 || errno == EINVAL || errno == ENOTSUP)
-      return absl::OkStatus();
-    return CannotWrite(shown_, errno);
+    return !syncs_ || lock_.Sync() ? absl::OkStatus() : CannotWrite(shown_, errno);
   }
 
   fs::path folder_;
   fs::path shown_;  // The folder as the user spelt it.
   OnProgress on_progress_;
-  FileDescriptor lock_;
+  File lock_;
   bool syncs_ = true;
   std::vector<fs::path> created_;
   fs::path staging_;  // Empty until the lock makes it ours.

@@ -1,7 +1,5 @@
 #include "base/patterns.h"
 
-#include <fnmatch.h>
-
 #include <fstream>
 #include <iterator>
 
@@ -59,10 +57,6 @@ absl::StatusOr<std::vector<std::string>> ReadPatterns(
                      " is an empty list. Put one name on each line of that file, or leave it out.");
   }
   return patterns;
-}
-
-bool MatchesGlob(const std::string& glob, const std::string& name) {
-  return fnmatch(glob.c_str(), name.c_str(), FNM_NOESCAPE) == 0;
 }
 
 }  // namespace onnxgrad

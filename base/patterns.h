@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "base/platform.h"
 
 namespace onnxgrad {
 
@@ -15,9 +16,6 @@ namespace onnxgrad {
 absl::StatusOr<std::vector<std::string>> ReadPatterns(
     const std::vector<std::string>& entries,
     const std::function<bool(const std::string&)>& is_name);
-
-// A shell-style glob: *, ? and [...].
-bool MatchesGlob(const std::string& glob, const std::string& name);
 
 }  // namespace onnxgrad
 

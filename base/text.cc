@@ -1,8 +1,9 @@
 #include "base/text.h"
 
+#include <utf8.h>
+
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <map>
 #include <numeric>
 
@@ -14,28 +15,6 @@
 
 namespace onnxgrad {
 namespace {
-
-struct CodePoint {
-  uint32_t value = 0;
-  size_t length = 0;  // Zero if the bytes are no UTF-8.
-};
-
-CodePoint Decode(const std::string& text, size_t at) {
-  constexpr std::array<uint32_t, 5> kSmallest = {0, 0, 0x80, 0x800, 0x10000};
-  const auto lead = static_cast<uint8_t>(text[at]);
-  if (lead < 0x80) return {lead, 1};
-  const auto length = static_cast<size_t>(std::countl_one(lead));
-  if (length < 2 || length > 4 || at + length > text.size()) return {};
-  uint32_t value = lead & (0x7FU >> length);
-  for (size_t i = 1; i < length; ++i) {
-    const auto next = static_cast<uint8_t>(text[at + i]);
-    if ((next & 0xC0U) != 0x80) return {};
-    value = (value << 6U) | (next & 0x3FU);
-  }
-  const bool surrogate = value >= 0xD800 && value < 0xE000;
-  if (value < kSmallest[length] || value > 0x10FFFF || surrogate) return {};
-  return {value, length};
-}
 
 bool IsControl(uint32_t c) {
   const bool reorders_text = (c >= 0x202A && c <= 0x202E) || (c >= 0x2066 && c <= 0x2069);
@@ -66,25 +45,21 @@ std::string ToString(const Shape& shape) {
 
 std::string ToString(const Ints& list) { return Text("[", absl::StrJoin(list, ", "), "]"); }
 
-bool IsUtf8(const std::string& text) {
-  for (size_t at = 0; at < text.size();) {
-    const size_t length = Decode(text, at).length;
-    if (length == 0) return false;
-    at += length;
-  }
-  return true;
-}
+bool IsUtf8(const std::string& text) { return utf8::is_valid(text.begin(), text.end()); }
 
 std::string Printable(const std::string& text, bool keep_newlines) {
   std::string printable;
-  for (size_t at = 0; at < text.size();) {
-    const CodePoint c = Decode(text, at);
-    if (c.length > 0 && (!IsControl(c.value) || (keep_newlines && c.value == '\n'))) {
-      printable.append(text, at, c.length);
-      at += c.length;
-    } else {
-      absl::StrAppendFormat(&printable, "\\x%02x", static_cast<uint8_t>(text[at++]));
+  auto invalid = utf8::find_invalid(text.begin(), text.end());
+  for (auto at = text.begin(); at != text.end();) {
+    if (at > invalid) invalid = utf8::find_invalid(at, text.end());
+    const auto start = at;
+    const uint32_t c = at == invalid ? (++at, 0) : utf8::unchecked::next(at);
+    if (!IsControl(c) || (keep_newlines && c == '\n')) {
+      printable.append(start, at);
+      continue;
     }
+    for (auto byte = start; byte != at; ++byte)
+      absl::StrAppendFormat(&printable, "\\x%02x", static_cast<uint8_t>(*byte));
   }
   return printable;
 }

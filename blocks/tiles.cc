@@ -99,7 +99,7 @@ Value Tile::Of(Value x, int64_t axis) const {
   return WithDim(Slice(x, x.axis(axis), start, end), axis, rows);
 }
 
-Value Tile::InTurn(Value x) const { return turn ? After(x, turn) : x; }
+Value Tile::AfterPreviousTile(Value x) const { return turn ? After(x, turn) : x; }
 
 Values OverTiles(Value count, int64_t most_rows, const Results& results, const Body& body,
                  Value signal) {

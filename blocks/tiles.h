@@ -21,7 +21,7 @@ struct Tile {
   Value Of(Value x, int64_t axis) const;
 
   // `x`, once the tile before this one is done. All of a tile's work should follow from that.
-  Value InTurn(Value x) const;
+  Value AfterPreviousTile(Value x) const;
 
   Value start;  // An int64 list of one, like `end`.
   Value end;

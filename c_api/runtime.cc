@@ -1,9 +1,8 @@
 #include "c_api/runtime.h"
 
-#include <dlfcn.h>
-
 #include <utility>
 
+#include "base/platform.h"
 #include "onnxgrad/runtime.h"
 
 namespace onnxgrad::train {
@@ -31,10 +30,10 @@ absl::Status KeepDropout(const Runtime& runtime, OrtSessionOptions* options) {
 }  // namespace
 
 absl::StatusOr<const OrtApiBase*> LoadRuntimeLibrary(const std::string& library) {
-  void* const handle = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
-  void* const entry = handle == nullptr ? nullptr : dlsym(handle, "OrtGetApiBase");
+  std::string error;
+  void* const entry = LoadFunction(library, "OrtGetApiBase", error);
   if (entry == nullptr) {
-    return IoError("cannot load ", Quote(library), " as onnxruntime: ", std::string(dlerror()),
+    return IoError("cannot load ", Quote(library), " as onnxruntime: ", error,
                    ". Give the path of a libonnxruntime for this platform.");
   }
   const OrtApiBase* base = reinterpret_cast<decltype(&OrtGetApiBase)>(entry)();

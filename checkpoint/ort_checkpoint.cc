@@ -1,5 +1,3 @@
-#include <sys/mman.h>
-
 #include <cstring>
 #include <map>
 #include <memory>
@@ -157,13 +155,8 @@ class Writer {
 // Makes the bytes addressable. A file is mapped, so that the pages of its weights are never read.
 absl::StatusOr<std::shared_ptr<const uint8_t>> Addressable(const Bytes& bytes) {
   if (!bytes.path().empty() && bytes.offset() == 0) {
-    ASSIGN_OR_RETURN(const FileDescriptor file, bytes.Open());
-    const size_t size = bytes.size();
-    void* start = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.get(), 0);
-    if (start != MAP_FAILED) {
-      return std::shared_ptr<const uint8_t>(static_cast<const uint8_t*>(start),
-                                            [start, size](const uint8_t*) { munmap(start, size); });
-    }
+    ASSIGN_OR_RETURN(const File file, bytes.Open());
+    if (std::shared_ptr<const uint8_t> mapped = file.Map(bytes.size())) return mapped;
   }
   ASSIGN_OR_RETURN(std::string content, bytes.Read());
   const auto copy = std::make_shared<const std::string>(std::move(content));

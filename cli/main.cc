@@ -1,26 +1,15 @@
 // generate-artifacts: the command-line front of onnxgrad::GenerateArtifacts.
 
-#include <unistd.h>
-
-#include <csignal>
 #include <iostream>
 #include <string>
 #include <variant>
 
 #include "flags.h"
 #include "onnxgrad/artifacts.h"
+#include "process.h"
 
 namespace onnxgrad::cli {
 namespace {
-
-volatile std::sig_atomic_t interrupted = 0;
-
-// The first signal lets generation clean up after itself; a second one kills.
-void Interrupt(int /*signal*/) {
-  interrupted = 1;
-  std::signal(SIGINT, SIG_DFL);
-  std::signal(SIGTERM, SIG_DFL);
-}
 
 // One line on a terminal that is overwritten in place. Logs get none of it.
 class ProgressLine {
@@ -42,19 +31,18 @@ class ProgressLine {
     shown_ = text;
   }
 
-  bool is_terminal_ = isatty(STDERR_FILENO) != 0;
+  bool is_terminal_ = ErrorsGoToTerminal();
   std::string shown_;
 };
 
 ExitCode Generate(Request& request) {
-  std::signal(SIGINT, Interrupt);
-  std::signal(SIGTERM, Interrupt);
-  std::signal(SIGXFSZ, SIG_IGN);  // A file size limit then fails the write, as a full disk does.
+  PrepareProcess();
+  CatchInterruptions();
 
   ProgressLine line;
   request.options.on_progress = [&line](const Progress& progress) {
     line.Show(progress);
-    return interrupted == 0;
+    return !WasInterrupted();
   };
   const absl::StatusOr<Report> report = GenerateArtifacts(request.model, request.options);
   line.Clear();

@@ -26,7 +26,7 @@ install(CODE [[
 
 # The notices of what is bundled or compiled in, where the system keeps them as Debian does.
 foreach(package libabsl-dev libcli11-dev libeigen3-dev libflatbuffers-dev libprotobuf-dev
-                libxxhash-dev nlohmann-json3-dev)
+                libutfcpp-dev libxxhash-dev nlohmann-json3-dev)
   install(FILES "/usr/share/doc/${package}/copyright" OPTIONAL RENAME "${package}"
           DESTINATION "${SKBUILD_METADATA_DIR}/licenses/third_party")
 endforeach()

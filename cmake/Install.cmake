@@ -42,7 +42,7 @@ file(RELATIVE_PATH bin_to_lib "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INSTALL_FU
 set_target_properties(${commands} PROPERTIES INSTALL_RPATH "${origin}/${bin_to_lib}")
 install(TARGETS ${commands})
 install(TARGETS ${libraries} EXPORT onnxgradTargets)
-install(DIRECTORY include/onnxgrad TYPE INCLUDE)
+install(DIRECTORY include/onnxgrad TYPE INCLUDE PATTERN onnxblock.h EXCLUDE)
 
 include(CMakePackageConfigHelpers)
 set(config_dir "${CMAKE_INSTALL_LIBDIR}/cmake/onnxgrad")

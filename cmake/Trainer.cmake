@@ -3,7 +3,7 @@
 # The block keeps this part out of the generator's library.
 block()
   set(onnxgrad_parts ${onnxgrad_parts} train)
-  onnxgrad_add_part(c_api train ${CMAKE_DL_LIBS})
+  onnxgrad_add_part(c_api train)
 endblock()
 target_include_directories(onnxgrad_c_api SYSTEM PUBLIC "${ONNXGRAD_ONNXRUNTIME_HEADERS}")
 
@@ -16,8 +16,8 @@ target_include_directories(onnxgrad-train PUBLIC
 target_link_libraries(onnxgrad-train PRIVATE $<BUILD_INTERFACE:onnxgrad_c_api>)
 
 # The tests and the fuzz target also use these two.
-add_library(train_command STATIC cli/train/examples.cc cli/train/find_runtime.cc)
-target_link_libraries(train_command PUBLIC onnxgrad_checkpoint ${CMAKE_DL_LIBS})
+add_library(train_command STATIC cli/process.cc cli/train/examples.cc cli/train/find_runtime.cc)
+target_link_libraries(train_command PUBLIC onnxgrad_checkpoint)
 add_executable(train-artifacts cli/train/flags.cc cli/train/main.cc)
 set_target_properties(train-artifacts PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/cli")
 

@@ -28,11 +28,13 @@ bool ChoosesByDefault(const Options& options) {
 class Chooser {
  public:
   Chooser(const Rules& rules, const ImportedModel& model, const ExportRecord& record,
-          const Model& forward, const Options& options, std::vector<std::string>& warnings)
+          const Model& forward, const Options& options, Leniency leniency,
+          std::vector<std::string>& warnings)
       : rules_(rules),
         record_(record),
         forward_(forward),
         options_(options),
+        leniency_(leniency),
         warnings_(warnings),
         non_parameters_(FindNonParameters(model, record, rules, forward.roots(), doubts_)) {
     // Where the options choose nothing but what is new, the layers that blocks added are new too.
@@ -55,8 +57,8 @@ class Chooser {
     ASSIGN_OR_RETURN(const Values statistics, FindRunningStatistics(roots, warnings_));
     statistics_ = SetOf(statistics);
     Faults faults;
-    ASSIGN_OR_RETURN(selections_,
-                     Select(model, record_, non_parameters_, options_, faults, warnings_));
+    ASSIGN_OR_RETURN(selections_, Select(model, record_, non_parameters_, options_, leniency_,
+                                         faults, warnings_));
     std::ranges::copy(adapters, std::back_inserter(selections_.trainable.globs));
     named_ = SetOf(selections_.trainable.named);
     const ValueSet named_frozen = SetOf(selections_.frozen.named);
@@ -242,7 +244,7 @@ class Chooser {
                           "can be trained.");
     }
     if (value.def()->tensor == nullptr && options_.target == Target::kOrt &&
-        !options_.allow_input_buffers) {
+        !leniency_.input_buffers) {
       return refuse(
           " is an input, and ONNX Runtime's training API has gradients only for parameters. Use "
           "--target standard.");
@@ -279,7 +281,7 @@ class Chooser {
     if (!faults.empty() || std::ranges::any_of(candidates, is_active)) return faults.status();
     std::string message =
         Text("there is nothing to train: ", WhyNothingTrains(loss, candidates, causes));
-    if (!options_.allow_no_parameters || !candidates.empty()) return Refusal(message);
+    if (!leniency_.no_parameters || !candidates.empty()) return Refusal(message);
     warnings_.push_back(std::move(message));
     return absl::OkStatus();
   }
@@ -354,6 +356,7 @@ class Chooser {
   const ExportRecord& record_;
   const Model& forward_;
   const Options& options_;
+  Leniency leniency_;
   std::vector<std::string>& warnings_;
   Doubts doubts_;
   NonParameters non_parameters_;
@@ -401,9 +404,9 @@ absl::StatusOr<Parameters> ChooseParameters(Arena& arena, const Rules& rules,
                                             const ImportedModel& model, const ExportRecord& record,
                                             const std::vector<Selection::Glob>& adapters,
                                             Model& forward, const Options& options,
-                                            Values& training_roots,
+                                            Leniency leniency, Values& training_roots,
                                             std::vector<std::string>& warnings) {
-  Chooser chooser(rules, model, record, forward, options, warnings);
+  Chooser chooser(rules, model, record, forward, options, leniency, warnings);
   ASSIGN_OR_RETURN(Values candidates, chooser.Candidates(model, adapters, training_roots));
   Rewriter tying(arena);
   RETURN_IF_ERROR(chooser.Tie(model, candidates, tying));

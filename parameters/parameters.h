@@ -35,7 +35,7 @@ absl::StatusOr<Parameters> ChooseParameters(Arena& arena, const Rules& rules,
                                             const ImportedModel& model, const ExportRecord& record,
                                             const std::vector<Selection::Glob>& adapters,
                                             Model& forward, const Options& options,
-                                            Values& training_roots,
+                                            Leniency leniency, Values& training_roots,
                                             std::vector<std::string>& warnings);
 
 }  // namespace onnxgrad

@@ -149,17 +149,18 @@ ValueSet Selection::Matched() const {
 
 absl::StatusOr<Selections> Select(const ImportedModel& model, const ExportRecord& record,
                                   const NonParameters& non_parameters, const Options& options,
-                                  Faults& faults, std::vector<std::string>& warnings) {
+                                  Leniency leniency, Faults& faults,
+                                  std::vector<std::string>& warnings) {
   const Selector selector(model, record, non_parameters);
   const auto refuse = [&](const std::string& message) { faults.Add(UnknownName(message)); };
   const auto unknown_frozen = [&](std::string message) {
-    options.allow_unknown_frozen ? warnings.push_back(std::move(message)) : refuse(message);
+    leniency.unknown_frozen ? warnings.push_back(std::move(message)) : refuse(message);
   };
   Selections selections;
   if (options.requires_grad) {
     ASSIGN_OR_RETURN(selections.trainable,
                      selector.Select("--requires-grad", *options.requires_grad, true, refuse));
-    if (!options.allow_no_parameters && faults.empty() && options.lora.empty() &&
+    if (!leniency.no_parameters && faults.empty() && options.lora.empty() &&
         std::ranges::none_of(model.initializers, &Initializer::is_fresh) &&
         selections.trainable.named.empty() && selections.trainable.globs.empty()) {
       return Refusal(

@@ -9,6 +9,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "onnx_io/import.h"
 #include "onnxgrad/artifacts.h"
+#include "onnxgrad/onnxblock.h"
 #include "parameters/non_parameters.h"
 
 namespace onnxgrad {
@@ -35,7 +36,8 @@ struct Selections {
 // Adds each entry that matches nothing to `faults`.
 absl::StatusOr<Selections> Select(const ImportedModel& model, const ExportRecord& record,
                                   const NonParameters& non_parameters, const Options& options,
-                                  Faults& faults, std::vector<std::string>& warnings);
+                                  Leniency leniency, Faults& faults,
+                                  std::vector<std::string>& warnings);
 
 // The entries of --stop-gradient as names of the file's tensors, for entries that name a node, or a
 // weight as it was called before the export. The others stay as they are.

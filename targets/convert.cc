@@ -91,7 +91,7 @@ absl::StatusOr<ConvertedModel> Convert(const ModelFile::Ptr& file, const Convers
   model.SetRoots(Simplify(arena, lowered, network.source.constants));
   if (std::ranges::count(model.outputs, Role::kGradient, &Port::role) > 0)
     model.SetRoots(SeedRandomness(arena, model.roots()));
-  model.SetRoots(AvoidLastFaults(arena, kStockOnnxRuntime, opset, model));
+  model.SetRoots(AvoidFaultsAfterLowering(arena, kStockOnnxRuntime, opset, model));
   MakeNamesUnique(model);
   return SaveInPlace(model, WithRoles({opset, file->metadata()}, model), conversion.path);
 }

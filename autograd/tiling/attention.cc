@@ -40,7 +40,7 @@ Values TileOfInputs(const Tile& tile, const Values& inputs) {
                    ? tile.Of(x, -2)
                    : Slice(x, x.axis(-2), Min(tile.start, SizeOf(x, -2) - 1), tile.end);
   }
-  parts[Pattern::kQueries] = tile.InTurn(parts[Pattern::kQueries]);
+  parts[Pattern::kQueries] = tile.AfterPreviousTile(parts[Pattern::kQueries]);
   return parts;
 }
 

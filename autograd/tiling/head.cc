@@ -134,7 +134,7 @@ Values ExpandTiledLoss(const Head& head, const Rules& rules, const NodeView& n) 
       OverTiles(SizeOf(inputs[0], 0), head.tile_rows(), results, [&](const Tile& tile) {
         Values parts = inputs;
         for (size_t i = 0; i < inputs.size(); ++i) {
-          if (head.HasRows(i)) parts[i] = tile.InTurn(tile.Of(inputs[i], 0));
+          if (head.HasRows(i)) parts[i] = tile.AfterPreviousTile(tile.Of(inputs[i], 0));
         }
         return ValueAndGradients(rules, loss, parts, wanted, Value());
       });

@@ -9,8 +9,8 @@
 
 namespace onnxgrad::cli {
 
-// A name for OnnxgradLoadRuntime: of the wheel that is installed beside ours, or else the system's
-// library, or else that of the wheel which `python3` would import.
+// A name for OnnxgradLoadRuntime: of the wheel in this program's Python environment, or in one on
+// PATH, or else the system's library.
 absl::StatusOr<std::string> FindRuntime();
 
 }  // namespace onnxgrad::cli

@@ -1,14 +1,11 @@
 // train-artifacts: a training loop on the C interface of onnxgrad::train.
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <chrono>
 #include <cmath>
-#include <csignal>
-#include <cstdlib>
 #include <iostream>
 
+#include "../process.h"
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
 #include "base/limits.h"
@@ -33,22 +30,6 @@ enum class ExitCode : uint8_t { kDone = 0, kFailed = 1, kBadUsage = 2, kInterrup
 // Properties of the checkpoint: how many examples had been seen, and at which count of steps.
 constexpr char kSeenProperty[] = "train-artifacts.examples";
 constexpr char kStepProperty[] = "train-artifacts.step";
-
-volatile std::sig_atomic_t interrupted = 0;
-
-// The first signal lets the run save; a second one kills, unless it is the terminal's hangup, which
-// comes from both the kernel and the shell.
-void Interrupt(int /*signal*/) {
-  interrupted = 1;
-  std::signal(SIGINT, SIG_DFL);
-  std::signal(SIGTERM, SIG_DFL);
-}
-
-void CatchSignals() {
-  std::signal(SIGINT, Interrupt);
-  std::signal(SIGTERM, Interrupt);
-  if (std::signal(SIGHUP, Interrupt) == SIG_IGN) std::signal(SIGHUP, SIG_IGN);  // As under nohup.
-}
 
 // "trained.safetensors" gives "trained.kept-1.safetensors", or the next number that is free.
 fs::path FreeNameBeside(const fs::path& file, const char* word) {
@@ -98,7 +79,7 @@ class ProgressLine {
   using Seconds = std::chrono::duration<double>;
 
   int64_t total_;
-  bool is_terminal_ = isatty(STDERR_FILENO) != 0;
+  bool is_terminal_ = ErrorsGoToTerminal();
   bool is_open_ = false;
   Clock::time_point start_ = Clock::now();
   Clock::time_point shown_ = start_;
@@ -114,7 +95,7 @@ absl::Status CheckWritable(const char* flag, const fs::path& path,
   RETURN_IF_ERROR(CheckOutputFolder(output.parent_path(), {{output.filename()}}, inputs));
   fs::path existing = output.parent_path();
   for (std::error_code absent; !fs::exists(existing, absent);) existing = existing.parent_path();
-  if (access(existing.c_str(), W_OK | X_OK) == 0) return absl::OkStatus();
+  if (MayWriteInto(existing)) return absl::OkStatus();
   return IoError("cannot write into ", Quote(existing), ": ", SystemError(), ". Give another ",
                  flag, ".");
 }
@@ -229,11 +210,11 @@ class Run {
 
   absl::Status Train() {
     RETURN_IF_ERROR(Evaluate());
-    CatchSignals();
+    CatchInterruptions();
     const absl::Status trained = TakeSteps();
     if (!trained.ok()) return Rescue(trained);
     RETURN_IF_ERROR(SaveOutput());
-    if (interrupted == 0) RETURN_IF_ERROR(Evaluate());
+    if (!WasInterrupted()) RETURN_IF_ERROR(Evaluate());
     std::cout << "Wrote " << Quote(request_.output) << " after " << Count(done_, "step") << ".\n";
     if (skipped_ > 0) {
       std::cerr << "warning: " << skipped_
@@ -250,7 +231,7 @@ class Run {
   absl::Status TakeSteps() {
     // One bad batch is no reason to doubt the weights. Several at the end may mean they diverged.
     constexpr int64_t kMostSkippedAtEnd = 3;
-    for (ProgressLine line(request_.steps); done_ < request_.steps && interrupted == 0;) {
+    for (ProgressLine line(request_.steps); done_ < request_.steps && !WasInterrupted();) {
       const absl::StatusOr<double> loss = Step();
       if (!loss.ok()) return Refusal("step ", done_ + 1, ": ", loss.status().message());
       line.Show(++done_, *loss);
@@ -450,16 +431,13 @@ ExitCode Main(int argc, char** argv) {
     return ExitCode::kBadUsage;
   }
   if (!*request) return ExitCode::kDone;
-  std::signal(SIGXFSZ, SIG_IGN);  // A file size limit then fails the write, as a full disk does.
-  std::signal(SIGPIPE, SIG_IGN);  // Training goes on when nobody reads its log any more.
-  // onnxruntime reports its use to Microsoft, from the moment that it is loaded.
-  setenv("ORT_DISABLE_TELEMETRY", "1", /*overwrite=*/0);
+  PrepareProcess();
   const absl::Status status = Guarded([&] {
     Run run(**request);
     RETURN_IF_ERROR(run.Open());
     return run.Train();
   });
-  if (status.ok()) return interrupted == 0 ? ExitCode::kDone : ExitCode::kInterrupted;
+  if (status.ok()) return !WasInterrupted() ? ExitCode::kDone : ExitCode::kInterrupted;
   std::cerr << "error: " << status.message() << '\n';
   return ExitCode::kFailed;
 }

@@ -102,9 +102,6 @@ struct Options {
   // Each entry is a name, a glob, or "@FILE". Without `requires_grad`, all parameters train.
   std::optional<std::vector<std::string>> requires_grad;
   std::vector<std::string> frozen;
-  bool allow_unknown_frozen = false;  // An entry of `frozen` that matches nothing only warns.
-  bool allow_no_parameters = false;   // Having nothing to train only warns.
-  bool allow_input_buffers = false;   // Target `ort` accumulates the gradients of inputs too.
 
   // Patterns of the weights that get adapters. Then nothing else trains unless it is named.
   std::vector<std::string> lora;
@@ -291,9 +288,6 @@ void ForEachOption(const auto& visit) {
 
   visit(&O::loss_model, OptionInfo{"loss_model"});
 
-  visit(&O::allow_unknown_frozen, OptionInfo{"allow_unknown_frozen"});
-  visit(&O::allow_no_parameters, OptionInfo{"allow_no_parameters"});
-  visit(&O::allow_input_buffers, OptionInfo{"allow_input_buffers"});
   visit(&O::return_models, OptionInfo{"return_models"});
 }
 

@@ -12,6 +12,7 @@
 #include "blocks.h"
 #include "onnxgrad/artifacts.h"
 #include "onnxgrad/inspect.h"
+#include "onnxgrad/onnxblock.h"
 #include "onnxgrad/shapes.h"
 
 namespace onnxgrad::python {
@@ -198,17 +199,18 @@ py::str Inspect(const std::filesystem::path& model, bool as_json) {
 }
 
 Report GenerateFromFile(const std::filesystem::path& model, const Options& options,
-                        const Rules& rules, py::handle loss, py::handle optimizer) {
+                        Leniency leniency, const Rules& rules, py::handle loss,
+                        py::handle optimizer) {
   return Generation(options, rules, loss, optimizer).Run([&](const Options& complete) {
-    return GenerateArtifacts(model, complete);
+    return GenerateLeniently(model, complete, leniency);
   });
 }
 
-Report GenerateFromBytes(std::string model, const Options& options, const Rules& rules,
-                         py::handle loss, py::handle optimizer,
+Report GenerateFromBytes(std::string model, const Options& options, Leniency leniency,
+                         const Rules& rules, py::handle loss, py::handle optimizer,
                          const std::optional<std::filesystem::path>& origin) {
   return Generation(options, rules, loss, optimizer).Run([&](const Options& complete) {
-    return GenerateArtifactsFromBytes(std::move(model), complete, origin.value_or(""));
+    return GenerateLenientlyFromBytes(std::move(model), complete, leniency, origin.value_or(""));
   });
 }
 
@@ -228,6 +230,9 @@ void BindGeneration(py::module_& module) {
   BindOptions(module);
   BindReport(module);
   BindBlocks(module);
+  py::class_<Leniency>(module, "Leniency")
+      .def(py::init<bool, bool, bool>(), py::arg("unknown_frozen"), py::arg("no_parameters"),
+           py::arg("input_buffers") = false);
   module.def("inspect_model", &Inspect);
   module.def("generate_from_file", &GenerateFromFile);
   module.def("generate_from_bytes", &GenerateFromBytes);

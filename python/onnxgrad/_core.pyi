@@ -297,12 +297,24 @@ LIST_OPTIONS: set[str]
 _Loss: TypeAlias = Callable[[Forward], Value] | None
 _Optimizer: TypeAlias = Callable[[Report], bytes] | UpdateRule | None
 
+class Leniency:
+    def __init__(
+        self, unknown_frozen: bool, no_parameters: bool, input_buffers: bool = ...
+    ) -> None: ...
+
 def generate_from_file(
-    model: Path | str, options: Options, rules: _Rules, loss: _Loss, optimizer: _Optimizer, /
+    model: Path | str,
+    options: Options,
+    leniency: Leniency,
+    rules: _Rules,
+    loss: _Loss,
+    optimizer: _Optimizer,
+    /,
 ) -> Report: ...
 def generate_from_bytes(
     model: bytes,
     options: Options,
+    leniency: Leniency,
     rules: _Rules,
     loss: _Loss,
     optimizer: _Optimizer,

@@ -143,11 +143,8 @@ def generate_artifacts(
     build_optimizer = None if adopt else _choose_optimizer(given, optimizer, target)
     options = _core.Options()
     assign(options, **given | {"artifact_directory": directory})
-    assign(
-        options,
-        allow_unknown_frozen=True,
-        allow_no_parameters=requires_grad is None and optimizer is None,
-    )
+    trains_nothing = requires_grad is None and optimizer is None
+    leniency = _core.Leniency(unknown_frozen=True, no_parameters=trains_nothing)
     library = model_accessor.current_library()
     if custom_op_library is not None:
         library = model_accessor.existing_library(custom_op_library)
@@ -157,13 +154,15 @@ def generate_artifacts(
     if model is None:
         if adopt is None:
             raise wrong_type("model", "an onnx.ModelProto or a path", model)
-        report = _core.generate_from_file("", options, gradients.registered_rules(), None, None)
+        report = _core.generate_from_file(
+            "", options, leniency, gradients.registered_rules(), None, None
+        )
     elif isinstance(loss, Block):
         accessor, results = _artifacts.add_loss(model, loss, loss_input_names)
         others = given.get("additional_output_names", ())
         assign(options, additional_output_names=[*results[1:], *others])
         report = _generate(
-            accessor, options, lambda forward: forward.tensor(results[0]), build_optimizer
+            accessor, options, leniency, lambda forward: forward.tensor(results[0]), build_optimizer
         )
     else:
         assign(options, loss_input_names=loss_input_names)
@@ -174,7 +173,9 @@ def generate_artifacts(
             if isinstance(model, onnx.ModelProto)
             else as_path("model", model, "an onnx.ModelProto or a path")
         )
-        report = _generate(source, options, loss if callable(loss) else None, build_optimizer)
+        report = _generate(
+            source, options, leniency, loss if callable(loss) else None, build_optimizer
+        )
 
     messages = report.warnings
     for path in (directory / file.name for file in report.files if file.name.endswith(".onnx")):
@@ -214,14 +215,15 @@ def _as_fields(arguments: Mapping[str, Any]) -> dict[str, Any]:
 def _generate(
     model: model_accessor.ModelAccessor | Path,
     options: _core.Options,
+    leniency: _core.Leniency,
     loss: LossFunction | None,
     optimizer: _OwnOptimizer,
 ) -> _core.Report:
     rules = gradients.registered_rules()
     if isinstance(model, Path):
-        return _core.generate_from_file(model, options, rules, loss, optimizer)
+        return _core.generate_from_file(model, options, leniency, rules, loss, optimizer)
     with _weights.serialized(model.model, model.origin) as (content, origin):
-        return _core.generate_from_bytes(content, options, rules, loss, optimizer, origin)
+        return _core.generate_from_bytes(content, options, leniency, rules, loss, optimizer, origin)
 
 
 def _choose_optimizer(

@@ -48,7 +48,7 @@ LowerOptions LoweringFor(unsigned destinations, int opset) {
           .after = RewriteWith(faults, &RuntimeFault::after_lowering)};
 }
 
-Values AvoidLastFaults(Arena& arena, unsigned destinations, int opset, Model model) {
+Values AvoidFaultsAfterLowering(Arena& arena, unsigned destinations, int opset, Model model) {
   for (const RuntimeFault& fault : FaultsAt(destinations)) {
     if (fault.last != nullptr) model.SetRoots(fault.last(arena, model, opset));
   }

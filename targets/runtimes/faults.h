@@ -50,7 +50,7 @@ std::vector<Runtime> AllRuntimes();
 LowerOptions LoweringFor(unsigned destinations, int opset);
 
 // Avoids the faults whose form no later pass may touch. Returns the new roots.
-Values AvoidLastFaults(Arena& arena, unsigned destinations, int opset, Model model);
+Values AvoidFaultsAfterLowering(Arena& arena, unsigned destinations, int opset, Model model);
 
 }  // namespace onnxgrad
 

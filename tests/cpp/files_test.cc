@@ -1,7 +1,6 @@
 // The checkpoint formats and the output folder.
 
 #include <fcntl.h>
-#include <sys/file.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -357,8 +356,8 @@ TEST_F(OutputFolder, AKilledRunLeavesTheEarlierSetAndIsCleanedUpAfter) {
 }
 
 TEST_F(OutputFolder, WaitsForTheLockAndCanBeCancelledMeanwhile) {
-  const FileDescriptor other(open(out.c_str(), O_RDONLY));
-  ASSERT_EQ(flock(other.get(), LOCK_EX), 0);
+  File other = File::OpenFolder(out);
+  ASSERT_TRUE(other.TryLock());
   const fs::path theirs = scratch.Write(Text("deep/out/", kStagingFolder, "/theirs"), "busy");
   EXPECT_TRUE(
       Fails(WriteOutputFolder(out, Set("new"), [](auto&) { return false; }), Code::kCancelled));
@@ -369,7 +368,7 @@ TEST_F(OutputFolder, WaitsForTheLockAndCanBeCancelledMeanwhile) {
   ASSERT_TRUE(Succeeds(WriteOutputFolder(out, Set("new"), [&](const Progress& progress) {
     if (progress.stage.starts_with("waiting") && ++waits == 2) {
       fs::remove_all(out);
-      flock(other.get(), LOCK_UN);
+      other = File();
     }
     return true;
   })));

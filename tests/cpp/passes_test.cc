@@ -133,9 +133,9 @@ TEST_F(Passes, AFaultIsAvoidedOnlyWhereItStrikes) {
 TEST_F(Passes, TheLastFormsNeedFixedSizes) {
   for (const auto& [size, expected] : {std::pair("4", "Slice"), std::pair("n", "Split")}) {
     Read(Text("g (float[", size, "] x) => (a) { a, b = Split<num_outputs = 2>(x) }"));
-    EXPECT_EQ(
-        Operators(AvoidLastFaults(arena, kOtherRuntimes, 18, {"g", model.inputs, model.outputs})),
-        expected);
+    EXPECT_EQ(Operators(AvoidFaultsAfterLowering(arena, kOtherRuntimes, 18,
+                                                 {"g", model.inputs, model.outputs})),
+              expected);
   }
 }
 

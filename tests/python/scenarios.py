@@ -187,7 +187,7 @@ def files_of_two_sets_are_refused(start, folder):
     for name in "frozen_weights.data", "checkpoint.safetensors", "eval_model.onnx":
         mixed = _two_layers(folder / name, seed=0)
         shutil.copy(other / name, mixed)
-        with pytest.raises(Refused, match="another (set|base model)|other frozen weights"):
+        with pytest.raises(Refused, match="another.(set|base model)|other frozen weights"):
             driver = start(mixed)
             driver.train(x=X, labels=LABELS)
             driver.evaluate(x=X, labels=LABELS)

@@ -95,9 +95,6 @@ class TrainingBlock(Block):
             frozen_params=[name for name, trains in self._trains.items() if not trains],
             additional_output_names=outputs[1:],
             optimizer=_core.CHOICES["optimizer"]["none"],
-            allow_unknown_frozen=True,
-            allow_no_parameters=True,
-            allow_input_buffers=True,
             dry_run=True,
             return_models=True,
         )
@@ -105,6 +102,7 @@ class TrainingBlock(Block):
             return _core.generate_from_bytes(
                 content,
                 options,
+                _core.Leniency(unknown_frozen=True, no_parameters=True, input_buffers=True),
                 gradients.registered_rules(),
                 lambda model: model.tensor(outputs[0]),
                 None,
