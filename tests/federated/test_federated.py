@@ -12,8 +12,10 @@ import tokenizers
 import torch
 from decoder_exports import with_genai
 from federation import ROOT, Federation, kill, wait_for
+from generated_sets import generate
+from model_runs import run
 from safetensors.numpy import load_file
-from support import build_model, generate, normal, run
+from support import build_model, normal
 
 from onnxgrad.__main__ import main
 

@@ -4,7 +4,9 @@ import os
 
 import pytest
 
-pytest.register_assert_rewrite("support", "peft_oracle")
+pytest.register_assert_rewrite(
+    "generated_sets", "gradient_oracles", "model_runs", "model_structure", "peft_oracle"
+)
 
 # Each core has a worker of its own. Threads that spin while they wait would slow all of them down.
 if "PYTEST_XDIST_WORKER" in os.environ:

@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from support import Case, Fixed
+from gradient_oracles import Case, Fixed
 
 ORT = "onnxruntime"
 TRUE, FALSE = np.bool_(True), np.bool_(False)

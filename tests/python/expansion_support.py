@@ -3,16 +3,10 @@
 import copy
 
 import numpy as np
-from support import (
-    TOLERANCE,
-    Case,
-    assert_close,
-    check_gradients,
-    generate,
-    operators_in,
-    refusal,
-    run,
-)
+from generated_sets import generate, refusal
+from gradient_oracles import Case, check_gradients
+from model_runs import TOLERANCE, assert_close, run
+from model_structure import operators_in
 
 
 def kernel(nodes, **arguments):

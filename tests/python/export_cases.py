@@ -5,9 +5,10 @@ import shutil
 import numpy as np
 import onnx
 import safetensors.numpy
+from generated_sets import generate
 from onnx import helper, numpy_helper
 from small_models import batch_norm
-from support import build_model, generate, normal
+from support import build_model, normal
 
 import onnxgrad
 from onnxgrad.api import CheckpointState

@@ -5,8 +5,8 @@ here counts as unsupported: look it up there before adding it.
 """
 
 import onnx
+from model_structure import declared_shape
 from onnx import TensorProto
-from support import declared_shape
 
 NEWEST_OPSET = 22
 

@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 import torch
-from support import Case, Fixed, normal, uniform
+from gradient_oracles import Case, Fixed
+from support import normal, uniform
 from torch.nn import functional as F
 
 A = np.array

@@ -3,7 +3,8 @@
 import numpy as np
 import peft
 import torch
-from support import assert_close, normal
+from model_runs import assert_close
+from support import normal
 from transformers.pytorch_utils import Conv1D
 
 RANK, ALPHA = 4, 6

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from support import build_model, normal, run, uniform
+from model_runs import run
+from support import build_model, normal, uniform
 
 import onnxgrad
 from onnxgrad.api import CheckpointState, Module, Optimizer

@@ -16,7 +16,9 @@ import shutil
 import numpy as np
 import pytest
 import safetensors.numpy
-from support import assert_close, build_model, generate, normal
+from generated_sets import generate
+from model_runs import assert_close
+from support import build_model, normal
 
 W = normal(3, 4) / 2
 X = normal(6, 3)

@@ -2,7 +2,8 @@
 
 import numpy as np
 import torch
-from support import Case, Fixed, normal
+from gradient_oracles import Case, Fixed
+from support import normal
 from torch.nn import functional as F
 
 INF = np.inf

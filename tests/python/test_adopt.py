@@ -8,9 +8,11 @@ import numpy as np
 import ort_training
 import pytest
 import torch
+from generated_sets import Artifacts, generate, run_cli, take_steps
+from model_runs import assert_close, run
 from real_models import bert, llama
 from small_models import MLP_FEEDS, NORM_FEEDS, batch_norm, mlp
-from support import Artifacts, assert_close, generate, normal, run, run_cli, take_steps
+from support import normal
 from torch import nn
 
 import onnxgrad

@@ -5,9 +5,10 @@ import stat
 import numpy as np
 import onnx
 import pytest
+from generated_sets import generate
+from model_runs import assert_close, run
 from onnx import numpy_helper
 from small_models import MLP_FEEDS, MLP_WEIGHTS, mlp
-from support import assert_close, generate, run
 
 import onnxgrad
 from onnxgrad import errors

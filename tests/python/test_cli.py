@@ -8,7 +8,8 @@ from pathlib import Path
 
 import onnx
 import pytest
-from support import build_model, generate, normal, run_cli, run_cli_on
+from generated_sets import generate, run_cli, run_cli_on
+from support import build_model, normal
 
 LINEAR = "g (float[batch, 4] x) => (float[batch, 3] y) { y = Gemm(x, w, b) }"
 

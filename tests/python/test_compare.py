@@ -3,8 +3,9 @@
 import numpy as np
 import onnx
 import pytest
+from generated_sets import generate
 from real_models import Export
-from support import build_model, generate, normal
+from support import build_model, normal
 
 import onnxgrad
 from onnxgrad import errors

@@ -3,8 +3,11 @@
 import numpy as np
 import onnx
 import pytest
+from generated_sets import generate, refusal
+from model_runs import assert_close, run
+from model_structure import check_structure
 from small_models import MLP_FEEDS, mlp, mlp_gradient
-from support import assert_close, build_model, check_structure, generate, normal, refusal, run
+from support import build_model, normal
 
 import onnxgrad
 from onnxgrad import ops

@@ -9,7 +9,10 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Artifacts, assert_close, check_structure, normal, uniform
+from generated_sets import Artifacts
+from model_runs import assert_close
+from model_structure import check_structure
+from support import normal, uniform
 
 EXAMPLE = Path(__file__).parents[2] / "examples/custom_loss"
 

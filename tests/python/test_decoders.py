@@ -7,16 +7,11 @@ import onnx
 import pytest
 import torch
 from decoder_exports import VOCABULARY, make_model, with_dynamo, with_genai, with_optimum
+from generated_sets import generate, refusal
+from model_runs import assert_close
+from model_structure import check_structure, operators_in
 from peft_oracle import LORA_OPTIONS, check_against_peft
-from support import (
-    assert_close,
-    build_model,
-    check_structure,
-    generate,
-    normal,
-    operators_in,
-    refusal,
-)
+from support import build_model, normal
 
 from onnxgrad.__main__ import main
 from onnxgrad.api import CheckpointState, Module

@@ -1,8 +1,10 @@
 """On onnxruntime-training, a weight's gradient may sum over no rows, also with symbolic sizes."""
 
 import numpy as np
+from generated_sets import generate
+from model_runs import assert_close
 from ort_training import Job, needs_runtime, run_jobs
-from support import assert_close, build_model, generate, normal
+from support import build_model, normal
 
 pytestmark = needs_runtime
 

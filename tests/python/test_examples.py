@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 import safetensors.numpy
 import torch
-from support import assert_close, normal, run
+from model_runs import assert_close, run
+from support import normal
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 CUSTOM = EXAMPLES / "custom_gradients"

@@ -11,7 +11,10 @@ from expansion_support import (
     refusal_of,
     restated,
 )
-from support import Fixed, assert_close, generate, normal, run
+from generated_sets import generate
+from gradient_oracles import Fixed
+from model_runs import assert_close, run
+from support import normal
 
 TOKENS = (2, 3, 4)
 KEY_MASK = int32([[1, 1, 0], [0, 1, 1]])

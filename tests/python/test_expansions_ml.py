@@ -5,19 +5,11 @@ import onnx
 import pytest
 import torch
 from expansion_support import check_expansion, covered_by, refusal_of
-from support import (
-    Case,
-    assert_close,
-    build_model,
-    check_gradients,
-    check_shapes,
-    declared_shape,
-    generate,
-    normal,
-    operators_in,
-    run,
-    uniform,
-)
+from generated_sets import generate
+from gradient_oracles import Case, check_gradients
+from model_runs import assert_close, run
+from model_structure import check_shapes, declared_shape, operators_in
+from support import build_model, normal, uniform
 
 import onnxgrad
 

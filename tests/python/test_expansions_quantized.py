@@ -8,19 +8,14 @@ import numpy as np
 import onnx
 import pytest
 from expansion_support import int32, kernel
+from generated_sets import generate
+from gradient_oracles import Fixed
+from model_runs import assert_close, run
+from model_structure import check_shapes, check_structure, operators_in
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
 from ort_training import Job, needs_runtime, run_jobs
-from support import (
-    Fixed,
-    assert_close,
-    check_shapes,
-    check_structure,
-    generate,
-    normal,
-    operators_in,
-    run,
-)
+from support import normal
 
 
 def weight(*shape, seed=1):

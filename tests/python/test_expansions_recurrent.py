@@ -11,8 +11,10 @@ from expansion_support import (
     refusal_of,
     restated,
 )
+from generated_sets import generate
+from model_runs import assert_close, run
 from ort_training import Job, needs_runtime, run_jobs
-from support import assert_close, generate, normal, run
+from support import normal
 
 COVERED = {"RNN", "GRU", "LSTM"}
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}

@@ -12,7 +12,10 @@ from expansion_support import (
     kernel,
     refusal_of,
 )
-from support import Case, Fixed, assert_close, check_gradients, generate, normal, uniform
+from generated_sets import generate
+from gradient_oracles import Case, Fixed, check_gradients
+from model_runs import assert_close
+from support import normal, uniform
 
 COVERED = {"GridSample", "DeformConv", "STFT", "RoiAlign", "MaxRoiPool"}
 TORCH_MODES = {"linear": "bilinear", "nearest": "nearest", "cubic": "bicubic"}

@@ -3,7 +3,10 @@
 import numpy as np
 import onnx
 import pytest
-from support import assert_close, build_model, check_structure, generate, normal, run
+from generated_sets import generate
+from model_runs import assert_close, run
+from model_structure import check_structure
+from support import build_model, normal
 
 COVERED = {"com.microsoft.GatherBlockQuantized"}
 

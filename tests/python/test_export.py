@@ -4,8 +4,10 @@ import numpy as np
 import onnx
 import pytest
 import small_models
+from generated_sets import generate
+from model_runs import assert_close, run
 from small_models import MLP_FEEDS, NORM_FEEDS
-from support import assert_close, build_model, generate, normal, run
+from support import build_model, normal
 
 import onnxgrad
 from onnxgrad import errors

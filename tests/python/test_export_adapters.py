@@ -7,8 +7,11 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from generated_sets import generate
+from model_runs import assert_close, run
+from model_structure import nodes_in
 from onnxruntime import quantization
-from support import assert_close, build_model, generate, nodes_in, normal, run
+from support import build_model, normal
 from test_export_original import OLD, X, function, old_opset, save
 from test_lora import FORMS, OPTIONS, trained_adapter, two_layers
 

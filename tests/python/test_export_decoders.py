@@ -7,7 +7,9 @@ import peft
 import pytest
 import torch
 from decoder_exports import make_model, with_genai, with_optimum
-from support import assert_close, build_model, generate, normal, take_steps
+from generated_sets import generate, take_steps
+from model_runs import assert_close
+from support import build_model, normal
 from test_export_adapters import operators, randomized, run_with_adapter
 from test_export_original import save
 

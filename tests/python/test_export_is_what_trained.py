@@ -3,7 +3,9 @@
 import numpy as np
 import onnx
 import pytest
-from support import assert_close, build_model, generate, normal, run, take_steps
+from generated_sets import generate, take_steps
+from model_runs import assert_close, run
+from support import build_model, normal
 
 import onnxgrad
 from onnxgrad import errors

@@ -7,8 +7,11 @@ import numpy as np
 import onnx
 import pytest
 import safetensors.numpy
+from generated_sets import generate
+from model_runs import assert_close, run
+from model_structure import nodes_in
 from onnx import helper, numpy_helper
-from support import assert_close, build_model, generate, nodes_in, normal, run
+from support import build_model, normal
 
 import onnxgrad
 from onnxgrad import errors

@@ -8,7 +8,9 @@ import onnx
 import pytest
 import safetensors.numpy
 from export_cases import CASES, files_in, layers, prepare
-from support import assert_close, build_model, generate, normal, run, run_cli
+from generated_sets import generate, run_cli
+from model_runs import assert_close, run
+from support import build_model, normal
 
 import onnxgrad
 from onnxgrad import errors

@@ -5,8 +5,10 @@ import onnx
 import pytest
 import skl2onnx
 import torch
+from generated_sets import generate
+from model_runs import assert_close
 from sklearn import decomposition, linear_model, pipeline
-from support import assert_close, build_model, generate, normal
+from support import build_model, normal
 
 PLAIN = "g (float[n, 4] x) => (float[n, 4] y) { h = MatMul(x, W)  %s }"
 

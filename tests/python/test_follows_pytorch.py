@@ -7,7 +7,9 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from support import assert_close, generate, normal, refusal, run, take_steps
+from generated_sets import generate, refusal, take_steps
+from model_runs import assert_close, run
+from support import normal
 from torch import nn
 
 import onnxgrad

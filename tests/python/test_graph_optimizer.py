@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
-from support import build_model, generate, normal, runner
+from generated_sets import generate
+from model_runs import runner
+from support import build_model, normal
 
 from onnxgrad.api import CheckpointState, Module
 

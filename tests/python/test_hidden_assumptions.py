@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from support import Artifacts, assert_close, build_model, generate, normal
+from generated_sets import Artifacts, generate
+from model_runs import assert_close
+from support import build_model, normal
 from torch.nn import functional as F
 
 import onnxgrad

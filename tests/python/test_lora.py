@@ -7,17 +7,11 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from generated_sets import generate, refusal, run_cli_on
+from model_runs import assert_close, run
+from model_structure import check_structure
 from onnxruntime import quantization
-from support import (
-    assert_close,
-    build_model,
-    check_structure,
-    generate,
-    normal,
-    refusal,
-    run,
-    run_cli_on,
-)
+from support import build_model, normal
 
 RANK, ALPHA = 2, 3
 OPTIONS = ["--loss", "mse", "--lora-rank", RANK, "--lora-alpha", ALPHA]

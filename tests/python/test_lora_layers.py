@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+from generated_sets import generate, refusal
 from peft_oracle import LORA_OPTIONS, check_against_peft
-from support import generate, normal, refusal
+from support import normal
 from torch import nn
 
 

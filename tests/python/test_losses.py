@@ -4,18 +4,12 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from generated_sets import generate, refusal
+from model_runs import assert_close
+from model_structure import check_shapes, check_structure
 from onnxruntime.capi import onnxruntime_pybind11_state as runtime_errors
 from small_models import MLP_FEEDS, MLP_WEIGHTS, mlp
-from support import (
-    assert_close,
-    build_model,
-    check_shapes,
-    check_structure,
-    generate,
-    normal,
-    refusal,
-    uniform,
-)
+from support import build_model, normal, uniform
 from torch.nn import functional as F
 
 LABELS = np.array([2, 0, 3])

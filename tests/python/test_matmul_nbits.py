@@ -3,16 +3,10 @@
 import numpy as np
 import onnx
 import pytest
-from support import (
-    assert_close,
-    build_model,
-    check_structure,
-    generate,
-    normal,
-    operators_in,
-    refusal,
-    run,
-)
+from generated_sets import generate, refusal
+from model_runs import assert_close, run
+from model_structure import check_structure, operators_in
+from support import build_model, normal
 
 import onnxgrad
 

@@ -1,9 +1,11 @@
 """No name that a user chooses changes what a tensor is."""
 
 import pytest
+from generated_sets import run_cli_on
+from model_runs import assert_close
 from optimizer_oracles import LEARNING_RATE, train_in_torch
 from small_models import MLP_FEEDS, MLP_WEIGHTS, mlp_loss
-from support import assert_close, build_model, run_cli_on
+from support import build_model
 
 from onnxgrad.api import CheckpointState, Module, Optimizer
 

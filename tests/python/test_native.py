@@ -16,9 +16,11 @@ import onnxruntime
 import pytest
 import safetensors.numpy
 from export_cases import files_in, layers, prepare
+from generated_sets import generate
+from model_runs import run
 from released_sets import RELEASES
 from small_models import batch_norm, mlp
-from support import build_model, generate, normal, run
+from support import build_model, normal
 
 import onnxgrad
 from onnxgrad import api

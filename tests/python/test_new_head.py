@@ -6,10 +6,12 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from generated_sets import Artifacts, generate, refusal, take_steps
+from model_runs import assert_close, run
 from onnxruntime import quantization
 from public_models import MODELS
 from small_models import MLP_FEEDS, MLP_WEIGHTS, mlp
-from support import Artifacts, assert_close, build_model, generate, normal, refusal, run, take_steps
+from support import build_model, normal
 from torch import nn
 
 import onnxgrad

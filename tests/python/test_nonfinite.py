@@ -5,8 +5,10 @@ import math
 import numpy as np
 import pytest
 import safetensors.numpy
+from generated_sets import Artifacts, generate, run_cli, take_steps
+from model_runs import assert_close
 from small_models import MLP_FEEDS, NORM_FEEDS, batch_norm, mlp
-from support import Artifacts, assert_close, build_model, generate, normal, run_cli, take_steps
+from support import build_model, normal
 
 import onnxgrad
 from onnxgrad import errors

@@ -9,8 +9,10 @@ import pytest
 import safetensors.numpy
 import torch
 import torch.nn.functional as F
+from model_runs import assert_close, run
+from model_structure import declared_shape
 from onnx import helper, numpy_helper
-from support import assert_close, build_model, declared_shape, normal, run, uniform
+from support import build_model, normal, uniform
 
 import onnxgrad
 from onnxgrad import DType, Type, errors, onnxblock, ops

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import onnxblock_scripts
 import pytest
+from model_runs import assert_close
 from ort_training import INTERPRETER, needs_runtime
-from support import assert_close
 
 import onnxgrad
 

@@ -7,9 +7,11 @@ from pathlib import Path
 import pytest
 from composite_cases import COMPOSITE_CASES
 from control_flow_cases import CONTROL_FLOW_CASES
+from generated_sets import run_cli
+from gradient_oracles import check_gradients
+from model_structure import operators_in
 from operator_cases import OPERATOR_CASES
 from singular_cases import SINGULAR_CASES
-from support import check_gradients, operators_in, run_cli
 from test_matmul_nbits import packed_model
 
 CASES = [*OPERATOR_CASES, *CONTROL_FLOW_CASES, *SINGULAR_CASES, *COMPOSITE_CASES]

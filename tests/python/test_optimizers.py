@@ -3,9 +3,11 @@
 import numpy as np
 import onnx
 import pytest
+from generated_sets import generate
+from model_runs import assert_close, runner
+from model_structure import check_structure, declared_shape
 from optimizer_oracles import LEARNING_RATE, OPTIMIZERS, train_in_torch
 from small_models import MLP_FEEDS, MLP_WEIGHTS, mlp, mlp_loss
-from support import assert_close, check_structure, declared_shape, generate, runner
 
 STEPS = 5
 

@@ -3,18 +3,11 @@
 import numpy as np
 import onnx
 import pytest
+from generated_sets import generate, refusal
+from model_runs import assert_close
+from model_structure import check_structure, declared_shape, operators_in
 from small_models import MLP_FEEDS, MLP_WEIGHTS, mlp, mlp_gradient, mlp_loss
-from support import (
-    NEWEST_RUNNABLE_OPSET,
-    assert_close,
-    build_model,
-    check_structure,
-    declared_shape,
-    generate,
-    normal,
-    operators_in,
-    refusal,
-)
+from support import NEWEST_RUNNABLE_OPSET, build_model, normal
 
 
 def assert_gradients(artifacts, names):

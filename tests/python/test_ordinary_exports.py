@@ -6,9 +6,11 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from generated_sets import generate, refusal
+from model_runs import assert_close
 from onnx import numpy_helper
 from onnxruntime import quantization
-from support import assert_close, build_model, generate, normal, refusal
+from support import build_model, normal
 from torch import nn
 
 LOSS = ["--loss", "mse"]

@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+from generated_sets import generate
+from model_runs import assert_close
 from ort_training import Job, needs_runtime, run_jobs
-from support import assert_close, generate
 from test_operators import CASES
 
 pytestmark = needs_runtime

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 import torch
+from generated_sets import generate, run_cli_on
+from model_runs import assert_close, run
 from optimizer_oracles import LEARNING_RATE, ORT_OPTIMIZERS, train_in_torch
 from ort_training import Job, needs_runtime, run_jobs
 from small_models import (
@@ -17,7 +19,7 @@ from small_models import (
     mlp_gradient,
     mlp_loss,
 )
-from support import assert_close, build_model, generate, normal, run, run_cli_on
+from support import build_model, normal
 from torch.nn import functional as F
 
 STEPS = 5

@@ -4,7 +4,9 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from support import assert_close, build_model, generate, normal, refusal, run
+from generated_sets import generate, refusal
+from model_runs import assert_close, run
+from support import build_model, normal
 from torch.nn import functional
 
 import onnxgrad

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from support import assert_close, build_model, generate, normal, refusal
+from generated_sets import generate, refusal
+from model_runs import assert_close
+from support import build_model, normal
 from torch.nn import functional as F
 
 from onnxgrad import artifacts, errors, onnxblock

@@ -6,8 +6,10 @@ import shutil
 import numpy as np
 import onnx
 import pytest
+from generated_sets import generate
+from model_runs import assert_close, run
+from model_structure import graphs_in, nodes_in
 from public_models import MODELS
-from support import assert_close, generate, graphs_in, nodes_in, run
 
 import onnxgrad
 from onnxgrad.api import CheckpointState, Module, Optimizer

@@ -14,7 +14,10 @@ import numpy as np
 import onnx
 import pytest
 import safetensors.numpy
-from support import assert_close, build_model, declared_shape, generate, normal, run
+from generated_sets import generate
+from model_runs import assert_close, run
+from model_structure import declared_shape
+from support import build_model, normal
 
 import onnxgrad
 from onnxgrad import DType, Type, errors, ops

@@ -3,9 +3,11 @@
 import numpy as np
 import onnx
 import pytest
+from generated_sets import generate
+from model_runs import assert_close, run
+from model_structure import check_structure, operators_in
 from onnxruntime import quantization
 from small_models import MLP_FEEDS, mlp, mlp_gradient
-from support import assert_close, check_structure, generate, operators_in, run
 
 
 class Calibration(quantization.CalibrationDataReader):

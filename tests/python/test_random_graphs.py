@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from support import Case, check_gradients
+from gradient_oracles import Case, check_gradients
 
 
 class RandomGraph:

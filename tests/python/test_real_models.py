@@ -4,16 +4,11 @@ import re
 
 import onnx
 import pytest
+from generated_sets import generate
+from model_runs import assert_close
+from model_structure import check_shapes, check_structure, declared_shape, operators_in
 from ort_training import Job, needs_runtime, run_jobs
 from real_models import ARCHITECTURES, Export
-from support import (
-    assert_close,
-    check_shapes,
-    check_structure,
-    declared_shape,
-    generate,
-    operators_in,
-)
 
 import onnxgrad
 

@@ -6,8 +6,10 @@ import numpy as np
 import ort_training
 import pytest
 import torch
+from generated_sets import generate, refusal, take_steps
+from model_runs import assert_close, run
 from small_models import MLP_FEEDS, MLP_WEIGHTS, NORM_FEEDS, batch_norm, mlp, mlp_gradient, mlp_loss
-from support import assert_close, build_model, generate, normal, refusal, run, take_steps
+from support import build_model, normal
 
 from onnxgrad import api, errors
 

@@ -4,8 +4,10 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from generated_sets import generate, take_steps
+from model_runs import assert_close
 from public_models import MODELS
-from support import assert_close, build_model, generate, normal, take_steps
+from support import build_model, normal
 from torch.nn import functional
 
 from onnxgrad import errors

@@ -7,8 +7,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from generated_sets import generate, run_cli
+from model_runs import assert_close
 from released_sets import RELEASES, SETS, resume_and_export, train
-from support import assert_close, generate, run_cli
 
 import onnxgrad
 

@@ -6,8 +6,9 @@ import warnings
 
 import numpy as np
 import pytest
+from generated_sets import generate, run_cli_on
 from small_models import mlp
-from support import build_model, generate, normal, run_cli_on
+from support import build_model, normal
 
 from onnxgrad import artifacts, errors
 

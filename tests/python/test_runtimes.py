@@ -10,9 +10,12 @@ import onnx
 import onnx_mlir
 import pytest
 import torch
+from generated_sets import generate
+from model_runs import assert_close, run
+from model_structure import check_structure
 from onnx.reference import ReferenceEvaluator
 from real_models import ARCHITECTURES, VOCABULARY, Classifier, Export
-from support import assert_close, build_model, check_structure, generate, normal, run
+from support import build_model, normal
 from torch import nn
 
 KINDS = ("training", "eval", "optimizer")

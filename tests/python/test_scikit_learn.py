@@ -7,9 +7,12 @@ import pytest
 import safetensors.numpy
 import skl2onnx
 import torch
+from generated_sets import generate
+from model_runs import assert_close, run
+from model_structure import check_structure
 from ort_training import Job, needs_runtime, run_jobs
 from sklearn import compose, impute, linear_model, neural_network, pipeline, preprocessing, svm
-from support import assert_close, check_structure, generate, normal, run
+from support import normal
 
 import onnxgrad
 from onnxgrad.api import CheckpointState, Module, Optimizer

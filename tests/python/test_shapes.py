@@ -5,14 +5,9 @@ import itertools
 import numpy as np
 import onnx
 import pytest
-from support import (
-    build_model,
-    check_shapes,
-    declared_shape,
-    generate,
-    normal,
-    operators_in,
-)
+from generated_sets import generate
+from model_structure import check_shapes, declared_shape, operators_in
+from support import build_model, normal
 
 import onnxgrad
 

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from support import assert_close, generate
+from generated_sets import generate
+from model_runs import assert_close
 from torch.nn import functional as F
 
 # Row 0 is zero, row 1 is constant, and rows 2 and 3 are equal.

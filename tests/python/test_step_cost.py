@@ -11,20 +11,12 @@ import onnxruntime
 import pytest
 import torch
 from composite_cases import RECOGNIZED
+from generated_sets import generate, refusal, run_cli
+from model_runs import assert_close, run
+from model_structure import check_structure, nodes_in, operators_in
 from ort_training import Job, needs_runtime, run_jobs
 from small_models import MLP_FEEDS, NORM_FEEDS, batch_norm, mlp
-from support import (
-    assert_close,
-    build_model,
-    check_structure,
-    generate,
-    nodes_in,
-    normal,
-    operators_in,
-    refusal,
-    run,
-    run_cli,
-)
+from support import build_model, normal
 
 WIDTH = 96
 MEAN_SQUARE = ["--loss", "mse"]

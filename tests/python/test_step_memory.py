@@ -6,7 +6,9 @@ import sys
 
 import numpy as np
 import pytest
-from support import assert_close, build_model, generate, normal, refusal, run
+from generated_sets import generate, refusal
+from model_runs import assert_close, run
+from support import build_model, normal
 from test_step_cost import MEAN_SQUARE, estimate, transformer
 
 LAYERS, SIDE = 24, 1024

@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 import torch
+from generated_sets import generate, refusal
+from model_runs import assert_close, run
 from small_models import MLP_FEEDS, mlp
-from support import assert_close, build_model, generate, normal, refusal, run
+from support import build_model, normal
 
 import onnxgrad
 from onnxgrad import artifacts, onnxblock

@@ -3,7 +3,8 @@
 import numpy as np
 import onnxruntime
 import pytest
-from support import build_model, generate
+from generated_sets import generate
+from support import build_model
 
 ROWS, WIDTH, LOOKUPS = 3, 64, 4096
 IDS = np.random.default_rng(0).integers(ROWS, size=LOOKUPS)

@@ -7,19 +7,11 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from generated_sets import generate
+from model_runs import assert_close, run
+from model_structure import check_shapes, check_structure, declared_shape, nodes_in, operators_in
 from ort_training import Job, needs_runtime, run_jobs
-from support import (
-    assert_close,
-    build_model,
-    check_shapes,
-    check_structure,
-    declared_shape,
-    generate,
-    nodes_in,
-    normal,
-    operators_in,
-    run,
-)
+from support import build_model, normal
 from test_runtimes import on_iree, on_openvino
 from torch.nn import functional
 

@@ -6,8 +6,9 @@ from unittest import mock
 
 import pytest
 import torch
+from generated_sets import Artifacts
+from model_runs import assert_close
 from ort_training import Job, needs_runtime, run_jobs
-from support import Artifacts, assert_close
 
 from onnxgrad import artifacts
 from onnxgrad.api import CheckpointState, Module, Optimizer

@@ -10,6 +10,8 @@ import onnx
 import pytest
 import safetensors.numpy
 import small_models
+from generated_sets import generate
+from model_runs import assert_close
 from onnxruntime import OrtValue, SessionOptions
 from optimizer_oracles import LEARNING_RATE, OPTIMIZERS, ORT_OPTIMIZERS, train_in_torch
 from small_models import (
@@ -21,7 +23,7 @@ from small_models import (
     mlp_gradient,
     mlp_loss,
 )
-from support import assert_close, build_model, generate, normal
+from support import build_model, normal
 
 from onnxgrad import _core, errors
 from onnxgrad.api import CheckpointState, LinearLRScheduler, Module, Optimizer

@@ -2,8 +2,11 @@
 
 import numpy as np
 import pytest
+from generated_sets import generate, refusal
+from model_runs import assert_close
+from model_structure import check_structure
 from small_models import NORM_FEEDS, NORM_WEIGHTS, batch_norm, batch_norm_loss, batch_statistics
-from support import assert_close, build_model, check_structure, generate, normal, refusal, uniform
+from support import build_model, normal, uniform
 
 
 @pytest.mark.parametrize(

@@ -50,8 +50,10 @@ if __name__ == "__main__":
     run_on_training_runtime(Path(sys.argv[1]))
     sys.exit()
 
+from generated_sets import generate  # noqa: E402
+from model_runs import assert_close  # noqa: E402
 from ort_training import INTERPRETER, needs_runtime  # noqa: E402
-from support import assert_close, build_model, generate, normal  # noqa: E402
+from support import build_model, normal  # noqa: E402
 
 from onnxgrad import _core, api  # noqa: E402
 

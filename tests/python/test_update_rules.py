@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+from model_runs import assert_close
+from model_structure import check_structure
 from small_models import MLP_FEEDS, MLP_WEIGHTS, mlp, mlp_loss
-from support import assert_close, check_structure
 
 import onnxgrad
 from onnxgrad import errors, ops

@@ -5,7 +5,8 @@ import json
 import numpy as np
 import onnx
 import pytest
-from support import build_model, generate, normal, uniform
+from generated_sets import generate
+from support import build_model, normal, uniform
 
 import onnxgrad
 from onnxgrad import artifacts, errors, ops

@@ -6,8 +6,9 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from generated_sets import generate
 from safetensors.numpy import load_file, save_file
-from support import build_model, generate, normal, uniform
+from support import build_model, normal, uniform
 
 GRAPH = """g (float[n, 2, 6, 6] x) => (float[n, 3] y) {
     a = Conv(x, filters)  b, m, v = BatchNormalization<training_mode=1>(a, gain, shift, mean, var)

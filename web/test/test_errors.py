@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from generated_sets import generate
 from remote import WebError
 from small_networks import mlp, rows
-from support import generate
 
 X, LABELS = rows(0).values()
 

@@ -2,9 +2,10 @@
 
 from composite_cases import COMPOSITE_CASES
 from control_flow_cases import CONTROL_FLOW_CASES
+from generated_sets import generate
+from model_runs import assert_close
 from operator_cases import OPERATOR_CASES
 from remote import WebError
-from support import assert_close, generate
 
 CASES = [*OPERATOR_CASES, *CONTROL_FLOW_CASES, *COMPOSITE_CASES]
 

@@ -7,12 +7,14 @@ import numpy as np
 import onnx
 import pytest
 from decoder_exports import VOCABULARY, with_genai
+from generated_sets import generate
+from model_runs import assert_close
+from model_structure import operators_in
 from real_models import ARCHITECTURES, Export
 from released_sets import RELEASES, TARGET, X
 from remote import WebError
 from small_models import NORM_FEEDS, batch_norm
 from small_networks import conv_net, images, mlp, rows
-from support import assert_close, generate, operators_in
 
 from onnxgrad.api import CheckpointState, Module, Optimizer
 

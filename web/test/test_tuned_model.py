@@ -7,9 +7,9 @@ import onnx
 import pytest
 import safetensors.numpy
 from export_cases import CASES, prepare
+from model_runs import assert_close
 from released_sets import RELEASES
 from remote import WebError
-from support import assert_close
 
 
 def take_weights(path):

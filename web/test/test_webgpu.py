@@ -7,9 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from generated_sets import generate
+from model_runs import assert_close
 from real_models import Export
 from remote import Web
-from support import assert_close, generate
 
 SWIFTSHADER = os.environ.get("VK_ICD_FILENAMES", "/usr/lib/chromium/vk_swiftshader_icd.json")
 
@@ -60,7 +61,7 @@ def test_in_python(bert, tmp_path):
 def compare_with_the_cpu(folder, feeds):
     import onnxruntime
     import onnxruntime_ep_webgpu as plugin
-    from support import take_steps
+    from generated_sets import take_steps
 
     import onnxgrad
     from onnxgrad.api import CheckpointState, Module, Optimizer
