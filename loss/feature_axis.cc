@@ -56,9 +56,14 @@ class LayerSearch {
     const NodeView n = View(*node);
     const std::string& op = node->op_type;
     const int64_t last = x.rank() - 1;
-    if (absl::StrContains(op, "Conv") || op.ends_with("Pool") ||
-        IsOneOf(op, {"BatchNormalization", "GroupNormalization", "InstanceNormalization"}))
-      return op.starts_with("Nhwc") || n.Int("channels_last") != 0 ? last : 1;
+    const int64_t channels = op.starts_with("Nhwc") || n.Int("channels_last") != 0 ? last : 1;
+    if (absl::StrContains(op, "Conv")) return channels;
+    if (op.ends_with("Pool") ||
+        IsOneOf(op, {"BatchNormalization", "GroupNormalization", "InstanceNormalization"})) {
+      // These also serve tokens, whose layers work along the last axis.
+      if (AxisOf(n.x()).value_or(channels) != channels) return std::nullopt;
+      return channels;
+    }
     // Before GroupNormalization had an operator, it was written so.
     if (op == "Reshape" && ProducerIf(n.x(), "InstanceNormalization") != nullptr) return 1;
     if (op == "MatMul") return AxisOfProduct(n);

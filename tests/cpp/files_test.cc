@@ -356,7 +356,7 @@ TEST_F(OutputFolder, AKilledRunLeavesTheEarlierSetAndIsCleanedUpAfter) {
 }
 
 TEST_F(OutputFolder, WaitsForTheLockAndCanBeCancelledMeanwhile) {
-  File other = File::OpenFolder(out);
+  auto other = onnxgrad::File::OpenFolder(out);
   ASSERT_TRUE(other.TryLock());
   const fs::path theirs = scratch.Write(Text("deep/out/", kStagingFolder, "/theirs"), "busy");
   EXPECT_TRUE(
@@ -368,7 +368,7 @@ TEST_F(OutputFolder, WaitsForTheLockAndCanBeCancelledMeanwhile) {
   ASSERT_TRUE(Succeeds(WriteOutputFolder(out, Set("new"), [&](const Progress& progress) {
     if (progress.stage.starts_with("waiting") && ++waits == 2) {
       fs::remove_all(out);
-      other = File();
+      other = {};
     }
     return true;
   })));

@@ -109,3 +109,11 @@ def test_without_a_layer_only_one_fixed_size_tells(tmp_path):
 def test_two_sets_of_features_that_are_compared_do_not_tell(tmp_path):
     model = classifier("5, 5", "queries = MatMul(x, W)  p = Conv(x, K1)  y = MatMul(queries, p)")
     assert "--class-axis" in refusal(model, tmp_path, "--loss", "cross-entropy")
+
+
+@pytest.mark.parametrize(
+    "ending", ["BatchNormalization(h, B, B, B, B)", "MaxPool<kernel_shape=[1]>(h)"]
+)
+def test_layers_that_disagree_do_not_tell(ending, tmp_path):
+    model = classifier("5, 5", f"h = MatMul(x, W)  y = {ending}")
+    assert "--class-axis" in refusal(model, tmp_path, "--loss", "cross-entropy")
