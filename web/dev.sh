@@ -34,6 +34,7 @@ test_web() {
   prepare_browser
   python -m pytest -o pythonpath=tests/python web/test -k "${1:-}"
   [[ -z ${1:-} ]] || return 0
+  [[ -n ${FIREFOX:-} ]] || install_system_packages firefox-esr
   build_web_demo
   node --expose-gc --test --test-reporter spec web/test/*.test.js
 }

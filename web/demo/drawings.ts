@@ -7,6 +7,12 @@ export const CLASSES = 6;
 export type Drawing = [number, number][][];
 type Context = CanvasRenderingContext2D | OffscreenCanvasRenderingContext2D;
 
+export function isDrawing(value: unknown): value is Drawing {
+  const isStroke = (stroke: unknown): boolean =>
+    Array.isArray(stroke) && stroke.every(Array.isArray);
+  return Array.isArray(value) && value.every(isStroke);
+}
+
 /** `place` maps the drawing to a square from 0 to 1, and `width` is a share of its side. */
 export function paint(context: Context, drawing: Drawing, width: number, place: DOMMatrix): void {
   const side = context.canvas.width;

@@ -3,12 +3,12 @@
 import { type Drawing, paint } from './drawings.js';
 
 export class Pad {
-  drawing: Drawing = [];
   #pointer: number | undefined;
 
   /** `onChange` follows each finished stroke, and each clearing. */
   constructor(
     private readonly canvas: HTMLCanvasElement,
+    public drawing: Drawing,
     private readonly onChange: () => void,
   ) {
     canvas.onpointerdown = (event) => {
@@ -26,10 +26,12 @@ export class Pad {
       this.#pointer = undefined;
       onChange();
     };
+    this.#repaint();
   }
 
   clear(): void {
     this.drawing = [];
+    this.#pointer = undefined;
     this.#repaint();
     this.onChange();
   }

@@ -1,93 +1,91 @@
-// The page: symbols and their examples, the curves of training, and the guess.
+// The page: it shows the stored work, and has the worker train and guess.
 
-import { proxy, wrap } from 'comlink';
-import { CLASSES, type Drawing, fitted, paint } from './drawings.js';
+import { proxy } from 'comlink';
+import { button, find, setText } from './dom.js';
+import { CLASSES } from './drawings.js';
+import { Link } from './link.js';
 import { Pad } from './pad.js';
-import { blank, load, type Saved, save } from './store.js';
-import type { Progress, Trainer } from './worker.js';
+import { defaultName, Rows } from './rows.js';
+import * as store from './store.js';
+import type { Progress } from './worker.js';
 
 const ARTIFACTS = new URL('artifacts', location.href).href;
+const TROUBLES = {
+  slow: 'The neural network is taking long to load. You can go on drawing.',
+  failed: 'The neural network could not be loaded. Check your connection. Your work is still here.',
+};
+const UNSAVED = 'This browser is not saving your work, so closing the page would lose it.';
 
-function find<T extends Element = HTMLElement>(selector: string, root: ParentNode = document): T {
-  return root.querySelector(selector) as T;
-}
-const button = (selector: string, root?: ParentNode): HTMLButtonElement => find(selector, root);
-const copyOf = (template: string): HTMLElement =>
-  find<HTMLTemplateElement>(template).content.firstElementChild?.cloneNode(true) as HTMLElement;
-const percent = (share: number): string => `${Math.round(100 * share)}%`;
-
-const worker = new Worker(new URL('./worker.ts', import.meta.url), { type: 'module' });
-const trainer = wrap<Trainer>(worker);
-const pad = new Pad(find('#pad'), () => {
-  showControls();
-  showGuess().catch(complain);
+const link = new Link(show);
+const pad = new Pad(find('#pad'), store.sketch(), () => {
+  store.setSketch(pad.drawing);
+  update();
 });
-let state = load();
-let isBusy = false;
+const rows = new Rows(pad, update);
+let training: { curve: Progress[]; steps: number } | undefined;
+/** The worker's last answer. Its scores are null if that model does not fit the network. */
+let answer: { modelId: string; scores: number[] | null } | undefined;
+let lastQuestion = '';
+/** What the user asked for and did not get. */
+let unfinished: (() => Promise<void>) | undefined;
 
-const nameOf = (label: number): string => state.symbols[label]?.name || `Symbol ${label + 1}`;
+const percent = (share: number): string => `${Math.round(100 * share)}%`;
+const taught = (symbols: store.Sign[]): store.Sign[] => symbols.filter((s) => s.examples.size);
+const nameOf = (symbol: store.Sign, symbols: store.Sign[]): string =>
+  symbol.name.trim() || defaultName(symbols.indexOf(symbol));
 
-function complain(error: unknown): void {
-  find('#problem').textContent = error instanceof Error ? error.message : `${error}`;
+/** The symbol of each class. A class has none once all that it was trained on is removed. */
+function ownersOf(model: store.Model, symbols: store.Sign[]): (store.Sign | undefined)[] {
+  return model.classes.map((keys) =>
+    symbols.find(({ examples }) => keys.some((key) => examples.has(key))),
+  );
 }
 
-function keep(changes: Partial<Saved> = {}): void {
-  state = { ...state, ...changes };
-  if (!save(state)) complain('This browser keeps nothing over a reload. Download the checkpoint.');
+function chancesOf(scores: number[], owners: (store.Sign | undefined)[]): Map<store.Sign, number> {
+  const top = Math.max(...scores.filter((_, label) => owners[label]));
+  const weights = scores.flatMap((score, label) => {
+    const owner = owners[label];
+    return owner ? [[owner, Math.exp(score - top)] as const] : [];
+  });
+  const total = weights.reduce((sum, [, weight]) => sum + weight, 0);
+  return new Map(weights.map(([owner, weight]) => [owner, weight / total]));
+}
+
+function adviceOn(symbols: store.Sign[], model: store.Model | undefined): string {
+  if (training) return training.curve.length ? 'Training, on this device…' : 'Loading…';
+  if (taught(symbols).length < 2) return 'Add examples of at least two symbols.';
+  if (taught(symbols).length > CLASSES) return `It can learn ${CLASSES} symbols. Remove the rest.`;
+  if (!model) return 'Ready. Three examples of each work well.';
+  if (answer?.modelId !== model.id) return link.trouble === 'failed' ? '' : 'Loading…';
+  if (!answer.scores) return 'The saved model does not fit this version of the page. Train again.';
+  const keys = symbols.flatMap(({ examples }) => [...examples.keys()]);
+  const isCurrent = `${keys.sort()}` === `${model.classes.flat().sort()}`;
+  return isCurrent
+    ? 'Trained. Draw a symbol to try it.'
+    : 'The examples have changed. Train again.';
 }
 
 function show(): void {
-  const rows = state.symbols.slice(0, state.shown).map(symbolRow);
-  find('#symbols').replaceChildren(...rows);
-  showCurves(state.curve);
-  showControls();
-  showGuess().catch(complain);
-}
-
-function symbolRow(symbol: Saved['symbols'][number], label: number): HTMLElement {
-  const row = copyOf('#symbol');
-  const name = find<HTMLInputElement>('input', row);
-  name.value = symbol.name;
-  name.placeholder = `Symbol ${label + 1}`;
-  name.oninput = () => {
-    symbol.name = name.value;
-    keep();
-    showGuess().catch(complain);
-  };
-  const setExamples = (examples: Drawing[]): void => {
-    symbol.examples = examples;
-    keep({ isStale: true });
-    show();
-  };
-  button('.add', row).onclick = () => {
-    const { drawing } = pad;
-    pad.clear();
-    setExamples([drawing, ...symbol.examples]);
-  };
-  for (const drawing of symbol.examples) {
-    const example = copyOf('#example');
-    const context = find<HTMLCanvasElement>('canvas', example).getContext('2d');
-    if (context) paint(context, drawing, 0.06, fitted(drawing));
-    example.onclick = () => setExamples(symbol.examples.filter((other) => other !== drawing));
-    find('.examples', row).append(example);
-  }
-  return row;
-}
-
-function showControls(): void {
-  const canTrain = state.symbols.filter(({ examples }) => examples.length).length >= 2;
-  for (const add of document.querySelectorAll<HTMLButtonElement>('.add, #clear')) {
-    add.disabled = pad.drawing.length === 0;
-  }
-  button('#more').hidden = state.shown === CLASSES;
-  button('#train').disabled = isBusy || !canTrain;
-  button('#download').disabled = isBusy || !state.checkpoint;
-  button('#reset').disabled = isBusy;
-  let advice = 'Trained. Draw a symbol to try it.';
-  if (state.isStale) advice = 'The examples have changed. Train again.';
-  if (!state.checkpoint) advice = 'Ready. Three examples of each work well.';
-  if (!canTrain) advice = 'Add examples of at least two symbols.';
-  find('#advice').textContent = isBusy ? 'Working, on this device…' : advice;
+  const [symbols, stored] = [store.symbols(), store.model()];
+  const owners = stored ? ownersOf(stored, symbols) : [];
+  const model = owners.some(Boolean) ? stored : undefined;
+  const scores = model && !training && answer?.modelId === model.id && answer.scores;
+  const chances = chancesOf((pad.drawing.length && scores) || [], owners);
+  const [best] = [...chances].sort(([, a], [, b]) => b - a);
+  const { length: count } = taught(symbols);
+  rows.show(symbols, chances);
+  showCurves(training?.curve ?? model?.curve ?? [], training?.steps);
+  setText('#guess', best ? `${nameOf(best[0], symbols)} · ${percent(best[1])}` : '');
+  setText('#advice', adviceOn(symbols, model));
+  setText('#problem', link.trouble ? TROUBLES[link.trouble] : '');
+  setText('#unsaved', store.isSaved() ? '' : UNSAVED);
+  button('#retry').hidden = !link.trouble;
+  button('#clear').disabled = pad.drawing.length === 0;
+  button('#more').disabled = symbols.length >= CLASSES;
+  button('#undo').disabled = !store.canUndo();
+  button('#train').disabled = Boolean(training) || count < 2 || count > CLASSES;
+  button('#download').disabled = !scores;
+  window.onbeforeunload = store.isSaved() ? null : (event) => event.preventDefault();
 }
 
 function showCurves(curve: Progress[], steps = curve.length): void {
@@ -98,74 +96,97 @@ function showCurves(curve: Progress[], steps = curve.length): void {
     find(`${chart} polyline`).setAttribute('points', points.join(' '));
     const last = values.at(-1);
     const format = column ? percent : (loss: number): string => loss.toFixed(3);
-    find(`${chart} output`).textContent = last === undefined ? '–' : format(last);
+    setText(`${chart} output`, last === undefined ? '–' : format(last));
   });
 }
 
-async function showGuess(): Promise<void> {
-  const { drawing } = pad;
-  const canGuess = state.checkpoint && !isBusy && drawing.length > 0;
-  const chances = canGuess ? await trainer.guess(drawing) : [];
-  if (drawing !== pad.drawing) return;
-  document.querySelectorAll('#symbols meter').forEach((meter, label) => {
-    meter.setAttribute('value', `${chances[label] ?? 0}`);
-  });
-  const best = Math.max(...chances.slice(0, state.shown));
-  find('#guess').textContent = canGuess
-    ? `${nameOf(chances.indexOf(best))} · ${percent(best)}`
-    : '';
-}
-
-async function whileBusy(work: () => Promise<void>): Promise<void> {
-  isBusy = true;
-  complain('');
-  showControls();
-  await work().catch(complain);
-  isBusy = false;
-  showControls();
-  await showGuess().catch(complain);
+/** Shows the work, and asks for a guess if the model or the drawing is new. */
+async function update(): Promise<void> {
+  show();
+  const model = store.model();
+  const question = JSON.stringify([model?.id, pad.drawing]);
+  if (!model || training || question === lastQuestion) return;
+  lastQuestion = question;
+  const scores = await link.run((trainer) => trainer.score(ARTIFACTS, model, pad.drawing));
+  if (scores === undefined || question !== lastQuestion) return;
+  answer = { modelId: model.id, scores };
+  show();
 }
 
 async function train(): Promise<void> {
-  const curve: Progress[] = [];
-  const report = proxy((progress: Progress, steps: number) => {
-    curve.push(progress);
-    showCurves(curve, steps);
-  });
-  const examples = state.symbols.map((symbol) => symbol.examples);
-  const checkpoint = await trainer.train(ARTIFACTS, examples, report);
-  const isStale = state.symbols.some((symbol, label) => symbol.examples !== examples[label]);
-  keep({ curve, isStale, checkpoint: [...checkpoint] });
-}
-
-async function restore(): Promise<void> {
-  if (!state.checkpoint) return;
-  try {
-    await trainer.restore(ARTIFACTS, Uint8Array.from(state.checkpoint));
-  } catch (error) {
-    state.checkpoint = undefined; // The examples can train another.
-    throw error;
-  }
-}
-
-worker.onerror = () => complain('The worker did not start. Reload the page in a recent browser.');
-button('#clear').onclick = () => pad.clear();
-button('#train').onclick = () => whileBusy(train);
-button('#more').onclick = () => {
-  keep({ shown: state.shown + 1 });
+  const examples = taught(store.symbols()).map((symbol) => symbol.examples);
+  const drawings = examples.map((ofOne) => [...ofOne.values()]);
+  const [id, run] = [store.newId(), { curve: [] as Progress[], steps: 0 }];
+  training = run;
   show();
+  const checkpoint = await link.run((trainer, onProgress) => {
+    const report = proxy((progress: Progress, steps: number) => {
+      onProgress();
+      run.steps = steps;
+      if (run.curve.push(progress) === 1) show();
+      if (training === run) showCurves(run.curve, steps);
+    });
+    return trainer.train(ARTIFACTS, id, drawings, report);
+  });
+  if (training !== run) return;
+  training = undefined;
+  unfinished = checkpoint ? undefined : train;
+  if (!checkpoint) return show();
+  const classes = examples.map((ofOne) => [...ofOne.keys()]);
+  store.setModel({ id, checkpoint: [...checkpoint], curve: run.curve, classes });
+  await update();
+}
+
+async function download(): Promise<void> {
+  const [symbols, model] = [store.symbols(), store.model()];
+  if (!model) return;
+  const names = ownersOf(model, symbols).map((owner) => owner && nameOf(owner, symbols));
+  unfinished = download;
+  const file = await link.run((trainer) => trainer.exportModel(ARTIFACTS, model, names));
+  if (!file) return;
+  unfinished = undefined;
+  const href = URL.createObjectURL(file);
+  Object.assign(document.createElement('a'), { href, download: 'symbols.onnx' }).click();
+  URL.revokeObjectURL(href);
+}
+
+function stopWorker(): void {
+  training = unfinished = undefined;
+  lastQuestion = '';
+  link.stop();
+}
+
+function retry(): void {
+  const action = (training ? train : unfinished) ?? update;
+  stopWorker();
+  if (action === train && taught(store.symbols()).length < 2) update();
+  else action();
+}
+
+function afterOtherTabs(): void {
+  store.adoptFormerWork();
+  update();
+}
+
+button('#clear').onclick = () => pad.clear();
+button('#train').onclick = train;
+button('#retry').onclick = retry;
+button('#download').onclick = download;
+button('#more').onclick = () => {
+  store.addSymbol();
+  show();
+};
+button('#undo').onclick = () => {
+  store.undo();
+  update();
 };
 button('#reset').onclick = () => {
   if (!confirm('Delete all examples, and what was learned from them?')) return;
-  state = blank();
-  keep();
+  stopWorker();
+  store.removeAll();
   pad.clear();
-  show();
 };
-button('#download').onclick = () => {
-  const href = URL.createObjectURL(new Blob([Uint8Array.from(state.checkpoint ?? [])]));
-  Object.assign(document.createElement('a'), { href, download: 'symbols.safetensors' }).click();
-  URL.revokeObjectURL(href);
-};
-whileBusy(restore);
-show();
+window.ononline = () => link.trouble && retry();
+// A page that comes back from the browser's history has missed the events of storage.
+window.onstorage = window.onpageshow = afterOtherTabs;
+afterOtherTabs();

@@ -4,6 +4,8 @@ import { expose } from 'comlink';
 import { Tensor, TrainingSession } from 'onnxgrad-web';
 import { env } from 'onnxruntime-web';
 import { CLASSES, type Drawing, fitted, paint, SIDE } from './drawings.js';
+import { withLabels } from './labels.js';
+import type { Model } from './store.js';
 
 /** The loss and the accuracy of one step. */
 export type Progress = [number, number];
@@ -12,6 +14,7 @@ type Report = (progress: Progress, steps: number) => void;
 const STEPS = 120;
 const BATCH_SIZE = 24;
 const LEARNING_RATE = 0.005;
+const NEVER = -1e4; // A logit far below any that the head gives.
 const SHAKE = 0.25; // A few examples go a long way if each step sees them distorted anew.
 
 env.wasm.numThreads = 1; // The network is small, and further threads would each run this file.
@@ -19,7 +22,7 @@ env.wasm.numThreads = 1; // The network is small, and further threads would each
 const context = new OffscreenCanvas(SIDE, SIDE).getContext('2d', {
   willReadFrequently: true,
 }) as OffscreenCanvasRenderingContext2D;
-let trained: TrainingSession | undefined;
+let held: { id: string; session: Promise<TrainingSession | undefined> } | undefined;
 
 function pixelsOf(drawings: Drawing[], shake = 0): Tensor {
   const pixels = new Float32Array(drawings.length * SIDE * SIDE);
@@ -41,12 +44,35 @@ function pick<T>(choices: T[]): T {
   return choices[Math.floor(Math.random() * choices.length)] as T;
 }
 
+function open(url: string, model: Model): Promise<TrainingSession> {
+  return TrainingSession.create({ url, checkpoint: Uint8Array.from(model.checkpoint) });
+}
+
+/** Gives nothing if the model is at fault, which shows in the network opening without it. */
+async function openIfFits(url: string, model: Model): Promise<TrainingSession | undefined> {
+  return open(url, model).catch(async () => {
+    await (await TrainingSession.create({ url })).release();
+    return open(url, model).catch(() => undefined);
+  });
+}
+
+async function hold(id: string, session: Promise<TrainingSession | undefined>): Promise<void> {
+  const former = held?.session;
+  held = { id, session };
+  await (await former)?.release();
+}
+
+async function sessionOf(url: string, model: Model): Promise<TrainingSession | undefined> {
+  if (held?.id !== model.id) hold(model.id, openIfFits(url, model));
+  return held?.session;
+}
+
 const trainer = {
   /** Trains a fresh head on each class's examples, and gives its checkpoint. */
-  async train(url: string, examples: Drawing[][], report: Report): Promise<Uint8Array> {
+  async train(url: string, id: string, examples: Drawing[][], report: Report): Promise<Uint8Array> {
     const session = await TrainingSession.create({ url });
     session.setLearningRate(LEARNING_RATE);
-    const classes = examples.flatMap((drawings, label) => (drawings.length ? [label] : []));
+    const classes = [...examples.keys()];
     for (let step = 0; step < STEPS; step++) {
       const labels = Array.from({ length: BATCH_SIZE }, () => pick(classes));
       const drawings = labels.map((label) => pick(examples[label] as Drawing[]));
@@ -62,22 +88,28 @@ const trainer = {
       });
       report([Number(loss?.data[0]), right.length / BATCH_SIZE], STEPS);
     }
-    await trained?.release();
-    trained = session;
-    return session.saveCheckpoint();
+    await hold(id, Promise.resolve(session));
+    return session.saveCheckpoint({ optimizerState: false });
   },
 
-  async restore(url: string, checkpoint: Uint8Array): Promise<void> {
-    trained = await TrainingSession.create({ url, checkpoint });
+  /** The logit of each class, none for an empty drawing, or null if the model does not fit. */
+  async score(url: string, model: Model, drawing: Drawing): Promise<number[] | null> {
+    const session = await sessionOf(url, model);
+    if (!session) return null;
+    if (drawing.length === 0) return [];
+    return scoresOf((await session.predict({ pixels: pixelsOf([drawing]) })).logits, 0);
   },
 
-  /** A probability for each class. */
-  async guess(drawing: Drawing): Promise<number[]> {
-    const results = await trained?.predict({ pixels: pixelsOf([drawing]) });
-    const scores = scoresOf(results?.logits, 0);
-    const weights = scores.map((score) => Math.exp(score - Math.max(...scores)));
-    const total = weights.reduce((sum, weight) => sum + weight);
-    return weights.map((weight) => weight / total);
+  /** The tuned model. A class without a name gets a bias with which it never wins. */
+  async exportModel(url: string, model: Model, names: (string | undefined)[]): Promise<Blob> {
+    const labels = Array.from({ length: CLASSES }, (_, label) => names[label] ?? null);
+    const session = await open(url, model);
+    const head = (await session.getContiguousParameters()).data as Float32Array<ArrayBuffer>;
+    const bias = head.subarray(-CLASSES);
+    bias.set(bias.map((value, label) => (labels[label] === null ? NEVER : value)));
+    await session.loadParametersBuffer(new Uint8Array(head.buffer));
+    const files = await session.exportModel().finally(() => session.release());
+    return withLabels(files['model.onnx'] as Uint8Array<ArrayBuffer>, labels);
   },
 };
 
