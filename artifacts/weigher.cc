@@ -25,26 +25,54 @@ Value WithoutZeroGuard(Value divisor) {
   return *std::ranges::find_if(node->inputs, varies);
 }
 
-// What the last mean in `loss` divides by, if there is one on the only way to the parameters.
-Value CountOfMean(Value loss, const Activity& activity) {
-  const auto is_active = [&activity](Value x) { return x && activity.IsActive(x); };
-  while (const Node* node = Producer(loss)) {
-    if (std::ranges::count_if(node->inputs, is_active) != 1) break;
-    const Value operand = *std::ranges::find_if(node->inputs, is_active);
-    const bool is_one_number = operand.has_rank() && Product(operand.shape()).Is(1);
-    if (node->Is("ReduceMean") && !is_one_number) return ElementCountOf(operand);
-    if (!is_one_number) break;
-    if (node->Is("Div") && Identical(operand, node->inputs[0]) &&
-        !(node->inputs[1].def()->contents &&
-          std::ranges::all_of(*node->inputs[1].def()->contents, IsConstant)))
-      return WithoutZeroGuard(node->inputs[1]);
-    if (!IsOneOf(node->op_type, {"Add", "Cast", "Div", "Identity", "Mul", "Neg", "ReduceMean",
-                                 "ReduceSum", "Reshape", "Squeeze", "Sub", "Unsqueeze"}))
-      break;
-    loss = operand;
+Value AsNumber(Value count) { return Cast(AsScalar(count), DType::kFloat32); }
+
+// Finds what the means at the end of a loss divide by.
+struct CountFinder {
+  const Activity& activity;
+  const Ports& inputs;
+  int steps_left = 200;
+
+  // Empty unless `loss` is a mean, or adds means up.
+  Value Find(Value loss) {
+    const Node* node = Producer(loss);
+    if (node == nullptr || --steps_left < 0) return {};
+    Values operands = node->inputs;
+    std::erase_if(operands, [this](Value x) { return !x || !activity.IsActive(x); });
+    const bool are_numbers = std::ranges::all_of(
+        operands, [](Value x) { return x.has_rank() && Product(x.shape()).Is(1); });
+    if (are_numbers && IsOneOf(node->op_type, {"Add", "Sub", "Sum"})) return OfTerms(operands);
+    if (operands.size() != 1) return {};
+    if (!are_numbers) return node->Is("ReduceMean") ? ElementCountOf(operands[0]) : Value();
+    if (!IsOneOf(node->op_type, {"Cast", "Div", "Identity", "Mul", "Neg", "ReduceMean", "ReduceSum",
+                                 "Reshape", "Squeeze", "Unsqueeze"}))
+      return {};
+    const Value inner = Find(operands[0]);
+    if (!node->Is("Div") || !Identical(operands[0], node->inputs[0]) || !ReadsData(node->inputs[1]))
+      return inner;
+    const Value divisor = WithoutZeroGuard(node->inputs[1]);
+    return inner ? AsNumber(inner) * AsNumber(divisor) : divisor;
   }
-  return {};
-}
+
+  // The sum of the counts is exact where they are proportional. A penalty on the weights alone is
+  // the same in each batch, and has no say.
+  Value OfTerms(const Values& terms) {
+    Value total;
+    for (const Value term : terms) {
+      if (!ReadsData(term)) continue;
+      const Value count = Find(term);
+      if (!count) return {};
+      total = total ? AsNumber(total) + AsNumber(count) : count;
+    }
+    return total;
+  }
+
+  bool ReadsData(Value value) const {
+    const ValueSet needed = NeededValues({value});
+    return std::ranges::any_of(inputs,
+                               [&](const Port& port) { return needed.contains(port.value.def()); });
+  }
+};
 
 // Rebuilds a value from the inputs of another model. Sizes come from those inputs, so that the
 // network itself is not needed. The result is empty where that fails.
@@ -77,6 +105,7 @@ class CountCopier {
       return {};
     if (const Value sizes = FromSizes(value)) return sizes;
     const Value first = View(*node).x();
+    if (const Value count = node->Is("Size") ? CountOfElements(first) : Value()) return count;
     if (node->Is("Reshape") && SameShape(first.type().shape, value.type().shape))
       return Copy(first);
     Operands operands;
@@ -102,6 +131,17 @@ class CountCopier {
     }
     const Value list = JoinSizes(builder_, pieces);
     return value.rank() == 0 ? AsScalar(list) : list;
+  }
+
+  Value CountOfElements(Value x) const {
+    if (!x.has_rank()) return {};
+    Value product = builder_.List({1});
+    for (const Dim& dim : x.shape()) {
+      const Value size = SizeLike(dim);
+      if (!size) return {};
+      product = product * size;
+    }
+    return AsScalar(product);
   }
 
   Value SizeLike(const Dim& dim) const {
@@ -133,7 +173,7 @@ absl::Status MakeWeigher(Generation& g) {
   const Parameters& parameters = g.graphs.parameters;
   if (inputs.empty() || parameters.trainable.empty()) return absl::OkStatus();
   const Activity activity(*g.rules, {g.roots[0]}, parameters.differentiated());
-  const Value count = CountOfMean(g.roots[0], activity);
+  const Value count = CountFinder{activity, inputs}.Find(g.roots[0]);
   if (!count || count.constant_ints()) return absl::OkStatus();
 
   std::vector<std::pair<std::string, Type>> declared;
@@ -146,7 +186,7 @@ absl::Status MakeWeigher(Generation& g) {
   const ValueSet stored = SetOf(parameters.stored);
   const auto body = [&](const Values& copies) {
     const Value copy = CountCopier(inputs, copies, stored).Copy(count);
-    return copy ? Cast(AsScalar(copy), DType::kFloat32) : copy;
+    return copy ? AsNumber(copy) : copy;
   };
   // A count that needs the network itself gives no model, and the batches then weigh alike.
   const int opset = std::clamp(g.model.opset, kOldestOutputOpset, kNewestOrtOpset);

@@ -9,7 +9,8 @@
 
 namespace onnxgrad {
 
-// The pass. It makes no model for a loss that is no such mean, or whose count never varies.
+// The pass. It makes no model for a loss that does not end in such means, or whose count never
+// varies.
 absl::Status MakeWeigher(Generation& g);
 
 }  // namespace onnxgrad

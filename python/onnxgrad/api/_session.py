@@ -28,6 +28,8 @@ def default_options() -> SessionOptions:
     # The planned block would come on top of what the first run took, which doubles the peak. And a
     # buffer that is to be reused would wait from the forward pass to the backward pass.
     options.enable_mem_pattern = options.enable_mem_reuse = False
+    # Errors only. Each model with noise would log that an input can override its key.
+    options.log_severity_level = 3
     return options
 
 
