@@ -18,6 +18,10 @@ void VisitConvertible(DType dtype, const auto& visit) {
   if (dtype == DType::kFloat16) visit(Eigen::half{});
   if (dtype == DType::kFloat32) visit(float{});
   if (dtype == DType::kFloat64) visit(double{});
+  if (dtype == DType::kUint8) visit(uint8_t{});
+  if (dtype == DType::kInt16) visit(int16_t{});
+  if (dtype == DType::kUint16) visit(uint16_t{});
+  if (dtype == DType::kUint32) visit(uint32_t{});
   if (dtype == DType::kInt32) visit(int32_t{});
   if (dtype == DType::kInt64) visit(int64_t{});
 }

@@ -300,7 +300,9 @@ class Run {
     return Check(start(session_, request_.warmup, total, request_.learning_rate.value_or(0)));
   }
 
-  // Shows the mean of the held-out batches' losses, each counting as its examples do.
+  bool IsSummed() { return manifest_.loss["reduction"] == Setting("sum"); }
+
+  // Shows the sum of the held-out batches' losses, or their mean, each counting as its examples do.
   absl::Status Evaluate() {
     if (!held_out_) return absl::OkStatus();
     const bool is_batch_fixed =
@@ -314,11 +316,10 @@ class Run {
       ASSIGN_OR_RETURN(auto batch, held_out_->BatchAfter(seen, is_batch_fixed ? 0 : size));
       const absl::StatusOr<double> loss = LossOf(OnnxgradEvalStep, kOnnxgradEvalModel, batch);
       if (!loss.ok()) return Refusal(Quote(request_.eval_data), ": ", loss.status().message());
-      sum += *loss * static_cast<double>(size);
+      const int64_t rows = is_batch_fixed ? request_.batch_size : size;
+      sum += *loss * static_cast<double>(size) / (IsSummed() ? rows : held_out_->count());
     }
-    std::cout << absl::StrFormat("held-out loss after %d steps: %.6g\n", done_,
-                                 sum / held_out_->count())
-              << std::flush;
+    std::cout << absl::StrFormat("held-out loss after %d steps: %.6g\n", done_, sum) << std::flush;
     return absl::OkStatus();
   }
 
@@ -371,9 +372,9 @@ class Run {
     return MeanOf(view);
   }
 
-  // One update. Returns the mean loss of its batches.
+  // One update. Returns the loss of its batches.
   absl::StatusOr<double> Step() {
-    const double share = 1 / static_cast<double>(request_.accumulate);
+    const double share = IsSummed() ? 1 : 1 / static_cast<double>(request_.accumulate);
     double loss = 0;
     for (int64_t i = 0; i < request_.accumulate; ++i) {
       ASSIGN_OR_RETURN(auto batch, examples_.BatchAfter(seen_ + i * request_.batch_size));

@@ -15,6 +15,7 @@ import onnx
 import onnxruntime
 import pytest
 import safetensors.numpy
+import scenarios
 from export_cases import files_in, layers, prepare
 from generated_sets import generate
 from model_runs import run
@@ -369,6 +370,19 @@ def test_the_command_accumulates_follows_a_schedule_and_evaluates(schedule, plai
     assert_same_tensors(output, tmp_path / "python")
     expected = module.eval()(*(x[:7] * 2 for x in data.values()))
     assert float(re.search(r"after 3 steps: (\S+)", printed)[1]) == pytest.approx(expected, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.int32])
+def test_the_command_adds_up_a_summed_loss_on_narrow_labels(dtype, tmp_path):
+    folder = scenarios.classifier(tmp_path, "--reduction", "sum")
+    x, labels = normal(2 * BATCH, 3), np.arange(2 * BATCH) % 4
+    flags = "--accumulate", 2, "--learning-rate", 1, "--eval-data", tmp_path / "data"
+    words = command(folder, {"x": x, "labels": labels.astype(dtype)}, tmp_path / "out", 1, *flags)
+    printed = subprocess.check_output(words, text=True)
+    loss, gradient = scenarios.loss_and_gradient(scenarios.W, x, labels)
+    assert float(re.search(r"steps: (\S+)", printed)[1]) == pytest.approx(loss * len(x), 1e-5)
+    trained = safetensors.numpy.load_file(tmp_path / "out")["W"]
+    np.testing.assert_allclose(trained, scenarios.W - gradient * len(x), atol=1e-5)
 
 
 def test_a_prefix_is_followed(plain, tmp_path):
