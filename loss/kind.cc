@@ -7,6 +7,28 @@
 #include "loss/feature_axis.h"
 
 namespace onnxgrad {
+namespace {
+
+// Exporters give an output's dim the name of an input's even behind a stride or a flattening. The
+// loss's input must not take that name over, or a right batch would be refused.
+Type InUsersNames(const Port& output, const Ports& inputs) {
+  Type type = output.type;
+  if (!type.shape || !output.value.has_rank()) return type;
+  for (int64_t axis = 0; axis < std::min(std::ssize(*type.shape), output.value.rank()); ++axis) {
+    Dim& label = (*type.shape)[axis];
+    const Dim inferred = output.value.dim(axis);
+    const auto has_label = [&label](const Port& input) {
+      return std::ranges::any_of(input.type.shape.value_or(Shape()),
+                                 [&label](const Dim& dim) { return Same(dim, label); });
+    };
+    if (label.constant() || std::ranges::none_of(inputs, has_label)) continue;
+    const std::optional<StridedLength> strided = AsStridedLength(inferred, label);
+    if (strided ? !strided->keeps_length() : IsPolynomial(inferred)) label = inferred;
+  }
+  return type;
+}
+
+}  // namespace
 
 const std::map<std::string, LossType>& LossNames() {
   static const auto& names = *[] {
@@ -26,7 +48,8 @@ Reduction LossContext::ChooseReduction() const {
 absl::StatusOr<Value> LossContext::Target(const std::string& name,
                                           const std::function<Type(const Type&)>& type_for) const {
   const Type type = type_for ? type_for(prediction().type()) : prediction().type();
-  const Type declared = type_for ? type_for(given[0].type) : given[0].type;  // In the user's names.
+  const Type labelled = InUsersNames(given[0], model.inputs);
+  const Type declared = type_for ? type_for(labelled) : labelled;
   if (given.size() == 1) {
     // The name is only our choice, so it yields to one of the model's outputs.
     std::string free_name = name;

@@ -176,6 +176,19 @@ def one_target_is_not_broadcast_over_a_batch(start, folder):
         start(linear(folder, "--loss", "mse")).train(x=X, target=normal(1, 4))
 
 
+@scenario
+def a_target_may_differ_from_the_input_whose_dim_the_exporter_named(start, folder):
+    x, kernel = normal(2, 3, 8), W.T[..., None].copy()
+    strided = "g (float[n, 3, t] x) => (float[n, 4, t] y) { y = Conv<strides=[2]>(x, W) }"
+    flattened = """g (float[n, 3, t] x) => (float[n, 4] y) {
+        a = Conv(x, W)  b = Transpose<perm=[0, 2, 1]>(a)  y = Flatten<axis=2>(b) }"""
+    y = W.T @ x
+    for graph, expected in (strided, y[..., ::2]), (flattened, y.swapaxes(1, 2).reshape(-1, 4)):
+        model = build_model(graph, {"W": kernel})
+        driver = start(generate(model, folder / str(expected.ndim), "--loss", "mse").folder)
+        assert_close(driver.train(x=x, target=np.ascontiguousarray(expected + 2)), 4)
+
+
 def _two_layers(folder, seed):
     graph = "g (float[n, 3] x) => (float[n, 4] y) { a = MatMul(x, base)  y = MatMul(a, head) }"
     weights = {"base": normal(3, 512, seed=seed), "head": normal(512, 4) / 40}
