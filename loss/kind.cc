@@ -9,14 +9,26 @@
 namespace onnxgrad {
 namespace {
 
+// Whether a node on the way to `output` makes this size, or the rank, depend on the data.
+bool FollowsFromData(Value output, const Dim& size) {
+  return std::ranges::any_of(AllNodes({output}), [&size](const Node* node) {
+    if (!IsOneOf(node->op_type, {"Compress", "NonZero", "Resize", "Squeeze"})) return false;
+    const Value result = node->outputs[0];
+    if (node->Is("Squeeze")) return !result.has_rank();
+    return result.has_rank() &&
+           std::ranges::any_of(result.shape(), [&size](const Dim& dim) { return Same(dim, size); });
+  });
+}
+
 // Exporters give an output's dim the name of an input's even behind a stride or a flattening. The
 // loss's input must not take that name over, or a right batch would be refused.
 Type InUsersNames(const Port& output, const Ports& inputs) {
   Type type = output.type;
-  if (!type.shape || !output.value.has_rank()) return type;
-  for (int64_t axis = 0; axis < std::min(std::ssize(*type.shape), output.value.rank()); ++axis) {
+  if (!type.shape) return type;
+  const Shape sizes = output.value.type().shape.value_or(Shape(type.shape->size()));
+  for (size_t axis = 0; axis < std::min(type.shape->size(), sizes.size()); ++axis) {
     Dim& label = (*type.shape)[axis];
-    const Dim inferred = output.value.dim(axis);
+    const Dim& inferred = sizes[axis];
     const auto has_label = [&label](const Port& input) {
       return std::ranges::any_of(input.type.shape.value_or(Shape()),
                                  [&label](const Dim& dim) { return Same(dim, label); });
@@ -24,6 +36,7 @@ Type InUsersNames(const Port& output, const Ports& inputs) {
     if (label.constant() || std::ranges::none_of(inputs, has_label)) continue;
     const std::optional<StridedLength> strided = AsStridedLength(inferred, label);
     if (strided ? !strided->keeps_length() : IsPolynomial(inferred)) label = inferred;
+    if (!IsResolved(inferred) && FollowsFromData(output.value, inferred)) label = Dim();
   }
   return type;
 }

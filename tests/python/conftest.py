@@ -1,12 +1,16 @@
 """Settings that all Python tests share."""
 
 import os
+import signal
 
 import pytest
 
 pytest.register_assert_rewrite(
     "generated_sets", "gradient_oracles", "model_runs", "model_structure", "peft_oracle"
 )
+
+# A shell starts a job in the background with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Each core has a worker of its own. Threads that spin while they wait would slow all of them down.
 if "PYTEST_XDIST_WORKER" in os.environ:

@@ -52,7 +52,8 @@ def test_weights_that_are_read_in_place_are_not_copied(tmp_path):
 def test_a_changed_file_is_refused(name, tmp_path):
     folder, trained, _ = prepare("merged adapters", tmp_path)
     content = bytearray((folder / name).read_bytes())
-    content[-5] ^= 1  # In the plan, this is a digit of its id.
+    # The last bytes of the plan are its id, and those of the frozen weights the set's stamp.
+    content[5 if name == "frozen_weights.data" else -5] ^= 1
     (folder / name).write_bytes(content)
     with pytest.raises(onnxgrad.Error, match=f"'{name}' is damaged, or belongs to another set"):
         onnxgrad.export_model(folder, tmp_path / "out.onnx", trained)

@@ -76,15 +76,15 @@ class WarmStart(NamedTuple):
 class CheckpointState:
     """The state that a Module and its Optimizer train. Get one from `load_checkpoint`."""
 
-    def __init__(self, state: _core.State) -> None:
-        self._state = state
+    def __init__(self, stored: _core.State) -> None:
+        self._state = stored
         self._device: Device | None = None  # The first Module decides.
-        self._properties = Properties(state)
+        self._properties = Properties(stored)
         self._gradients = LatestGradients()
         self._parameters = Parameters(
-            {name: Parameter(state, name, self._gradients) for name in state.names}
+            {name: Parameter(stored, name, self._gradients) for name in stored.names}
         )
-        self._parameters._learn_names(state.origin)
+        self._parameters._learn_names(stored.origin)
 
     @classmethod
     def load_checkpoint(cls, checkpoint_uri: StrPath | Content) -> "CheckpointState":

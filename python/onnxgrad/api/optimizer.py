@@ -38,7 +38,7 @@ class Optimizer:
         Gradients that are not finite change nothing, and ten such steps in a row raise an error.
         """
         self._core.step(_as_number("grad_scale", grad_scale))
-        if not self._core.model_skips and not math.isfinite(self.grad_norm or 0):
+        if not self._core.model_skips and not math.isfinite(self._core.gradient_norm or 0):
             message = "step() changed nothing, since the gradients are not finite."
             warnings.warn(message, TrainingWarning, stacklevel=2)
 
