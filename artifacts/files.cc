@@ -109,12 +109,19 @@ absl::StatusOr<std::vector<OutputFile>> CheckpointFiles(Checkpoint checkpoint,
   return files;
 }
 
+// A hash of what the set is made from and how, but not of where it lies.
+std::string SetId(Manifest manifest, const std::string& origin) {
+  if (manifest.original) manifest.original->path.clear();
+  return Text(Bytes(FormatManifest(manifest) + origin).Hash().value_or(0));
+}
+
 // The models, then their data file if they have one. Describes them in the manifest.
 absl::StatusOr<std::vector<OutputFile>> ModelFiles(Generation& g, const std::string& origin) {
   const Options& options = g.options;
   SaveOptions save_options{g.report.opset, g.files.front()->metadata()};
   save_options.metadata.erase(kOriginKey);
   if (!origin.empty()) save_options.metadata[kOriginKey] = origin;
+  save_options.metadata[kSetKey] = SetId(g.manifest, origin);
   if (!g.weigher.empty()) save_options.metadata[kWeigherKey] = g.weigher;
   nlohmann::json outputs = nlohmann::json::array();
   for (const Port& port : g.model.outputs) outputs.push_back(port.name);

@@ -129,6 +129,7 @@ absl::Status GiveSession(const OnnxgradRuntime* runtime, const OrtSessionOptions
   RETURN_IF_ERROR(made->session.Open());
   if (backend->files().Has("optimizer")) {
     ASSIGN_OR_RETURN(std::unique_ptr<Model> model, backend->Open("optimizer"));
+    RETURN_IF_ERROR(made->session.CheckSameSet("optimizer", *model));
     made->optimizer = std::make_unique<Optimizer>(made->session, std::move(model));
     RETURN_IF_ERROR(made->optimizer->Open());
   }

@@ -8,6 +8,7 @@
 #include "ir/schema.h"
 #include "onnx_io/import.h"
 #include "onnx_io/lower.h"
+#include "onnxgrad/runtime.h"
 #include "passes/simplify.h"
 #include "targets/layout.h"
 #include "targets/packed_products.h"
@@ -75,7 +76,7 @@ absl::StatusOr<std::vector<OutputFile>> FilesOf(const ExportJob& job, const Mode
                                                 const std::string& name) {
   SharedWeights weights(job.options.external_data || NeedsDataFile(model) ? name + ".data" : "");
   SaveOptions save_options{opset, job.eval_file->metadata()};
-  for (const char* key : {kPackedProductsKey, kRolesKey, kOriginKey, kForwardOutputsKey})
+  for (const char* key : {kPackedProductsKey, kRolesKey, kOriginKey, kForwardOutputsKey, kSetKey})
     save_options.metadata.erase(key);
   ASSIGN_OR_RETURN(SavedModel saved, SaveModel(model, save_options, weights));
   std::vector<OutputFile> files;

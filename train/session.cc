@@ -164,6 +164,15 @@ absl::Status Session::TrainStep(Batch& batch) {
   return absl::OkStatus();
 }
 
+absl::Status Session::CheckSameSet(const std::string& kind, const Model& model) const {
+  ASSIGN_OR_RETURN(const std::string own, training_.model->Metadata(kSetKey));
+  ASSIGN_OR_RETURN(const std::string other, model.Metadata(kSetKey));
+  if (own.empty() || other.empty() || own == other) return absl::OkStatus();
+  return Refusal(
+      "the ", kind,
+      " model is of another set than the training model. Copy or generate the whole set again.");
+}
+
 absl::StatusOr<const Signature*> Session::SignatureOf(const std::string& kind) {
   if (kind == "training") return &training_.model->signature();
   if (!inference_.contains(kind)) {
@@ -174,6 +183,7 @@ absl::StatusOr<const Signature*> Session::SignatureOf(const std::string& kind) {
       return Refusal("the ", kind, " model has other frozen weights or adapters than the training ",
                      "model. Copy or generate the whole set again.");
     }
+    RETURN_IF_ERROR(CheckSameSet(kind, *opened.model));
     ASSIGN_OR_RETURN(const Buffers stored, StoredInputs(*opened.model));
     ASSIGN_OR_RETURN(opened.run, opened.model->Bind(stored));
     inference_.emplace(kind, std::move(opened));

@@ -37,6 +37,9 @@ class Session {
   // Opens the model if need be. Only those who use one pay for its session.
   absl::StatusOr<const Signature*> SignatureOf(const std::string& kind);
 
+  // Refuses a model of that `kind` which says that it is not of the training model's set.
+  absl::Status CheckSameSet(const std::string& kind, const Model& model) const;
+
   // Noise and Dropout follow from this number and from the count of train steps in the state.
   void SetSeed(int64_t seed) { state_->properties[kSeedProperty] = seed; }
 

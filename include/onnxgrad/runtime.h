@@ -38,6 +38,9 @@ inline constexpr char kWeigherKey[] = "onnxgrad.weigher";
 inline constexpr char kWeigherOutput[] = "output";
 inline constexpr char kNoiseKey[] = "onnxgrad.noise";
 
+// A key in each model's metadata_props, whose value is the same for the models of one set.
+inline constexpr char kSetKey[] = "onnxgrad.set";
+
 }  // namespace onnxgrad
 
 #endif  // ONNXGRAD_RUNTIME_H_

@@ -9,6 +9,7 @@
 
 #include "bindings.h"
 #include "interruptible.h"
+#include "onnxgrad/runtime.h"
 
 namespace onnxgrad::python {
 namespace {
@@ -88,6 +89,7 @@ void BindCheckpoint(py::module_& module) {
       .def_readwrite("properties", &CheckpointState::properties)
       .def_readwrite("origin", &CheckpointState::origin);
 
+  module.attr("SET_KEY") = std::string(kSetKey);
   module.attr("ORIGIN_KEY") = std::string(kOriginKey);
   module.def("load_checkpoint", &Load);
   module.def("serialize_checkpoint", [](const CheckpointState& state) {

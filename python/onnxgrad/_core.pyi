@@ -370,6 +370,7 @@ class CheckpointState:
     origin: str
 
 ORIGIN_KEY: str
+SET_KEY: str
 
 def load_checkpoint(path: Path, /) -> CheckpointState: ...
 def serialize_checkpoint(state: CheckpointState, /) -> bytes: ...

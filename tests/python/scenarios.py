@@ -189,19 +189,22 @@ def a_target_may_differ_from_the_input_whose_dim_the_exporter_named(start, folde
         assert_close(driver.train(x=x, target=np.ascontiguousarray(expected + 2)), 4)
 
 
-def _two_layers(folder, seed):
+def _two_layers(folder, seed, *more):
     graph = "g (float[n, 3] x) => (float[n, 4] y) { a = MatMul(x, base)  y = MatMul(a, head) }"
     weights = {"base": normal(3, 512, seed=seed), "head": normal(512, 4) / 40}
-    options = ["--loss", "cross-entropy", "--requires-grad", "head"]
+    options = ["--loss", "cross-entropy", "--requires-grad", "head", *more]
     return generate(build_model(graph, weights), folder, *options).folder
 
 
 @scenario
 def files_of_two_sets_are_refused(start, folder):
-    other = _two_layers(folder / "other", seed=1)
-    for name in "frozen_weights.data", "checkpoint.safetensors", "eval_model.onnx":
-        mixed = _two_layers(folder / name, seed=0)
-        shutil.copy(other / name, mixed)
+    base = _two_layers(folder / "base", 1)
+    recipe = _two_layers(folder / "recipe", 0, "--reduction", "sum", "--eps", "1e-7")
+    foreign = [base / name for name in ("frozen_weights.data", "checkpoint.safetensors")]
+    foreign += [recipe / f"{kind}_model.onnx" for kind in ("training", "eval", "optimizer")]
+    for file in foreign:
+        mixed = _two_layers(folder / file.name, 0)
+        shutil.copy(file, mixed)
         with pytest.raises(Refused, match="another.(set|base model)|other frozen weights"):
             driver = start(mixed)
             driver.train(x=X, labels=LABELS)

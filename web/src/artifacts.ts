@@ -164,6 +164,9 @@ export class Artifacts {
       if (isTraining) this.#metadata = metadata;
       const origin = metadata.get('onnxgrad.origin');
       if (origin && origin !== this.origin) throw new Error('it has other frozen weights');
+      if (metadata.get('onnxgrad.set') !== this.#metadata.get('onnxgrad.set')) {
+        throw new Error('it is of another set than the training model');
+      }
       const { noiseInput } = this;
       const fed = isTraining && noiseInput ? withoutInitializer(bytes, noiseInput) : bytes;
       return await runtimeQueue.run(() => openModel(fed, options));

@@ -58,6 +58,21 @@ def origin_of(model: ModelSource) -> str:
     return str(metadata.get(_core.ORIGIN_KEY, ""))
 
 
+def check_folder_has_one_set(training_model: ModelSource) -> None:
+    """An optimizer model from another folder is the user's choice, and is not looked at."""
+    manifest = manifest_of(training_model, "training")
+    if manifest is None or not isinstance(training_model, Path):
+        return
+    own = _core.read_metadata(training_model, _core.SET_KEY)
+    for model in manifest.models.values():
+        path = training_model.with_name(model.file)
+        if own and path.is_file() and _core.read_metadata(path, _core.SET_KEY) not in ("", own):
+            raise ModelError(
+                f"{path.name!r} is of another set than {training_model.name!r}. Copy or generate "
+                "the whole set again."
+            )
+
+
 class HeldEvalModel:
     """Keeps the model's files open, so that it still loads after they are deleted or replaced."""
 

@@ -14,7 +14,14 @@ from onnxgrad._arguments import StrPath, as_list, as_path, assign, wrong_type
 from onnxgrad.api._backend import Backend, as_input
 from onnxgrad.api._buffer import Array, Device, numpy_type, owning_value
 from onnxgrad.api._session import Provider, check_providers, providers_for
-from onnxgrad.api._sources import Content, HeldEvalModel, as_source, manifest_of, origin_of
+from onnxgrad.api._sources import (
+    Content,
+    HeldEvalModel,
+    as_source,
+    check_folder_has_one_set,
+    manifest_of,
+    origin_of,
+)
 from onnxgrad.api.checkpoint_state import CheckpointState
 from onnxgrad.api.parameters import Parameter
 from onnxgrad.errors import CheckpointWarning, ModelError, OptionError, OptionTypeError
@@ -57,6 +64,7 @@ class Module:
         check_providers([*providers, *providers_for(home)])
 
         source = as_source("train_model_uri", train_model_uri, self._external_data)
+        check_folder_has_one_set(source)
         stored, recomputes = set(state._state.names), False
         if manifest := manifest_of(source, "training"):
             # The models of version 0.1 do not say which inputs a checkpoint must supply.
