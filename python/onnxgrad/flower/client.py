@@ -117,7 +117,7 @@ def client_app(
                 "to the strategy's start."
             )
         # Otherwise every client, in every round, would drop the same units.
-        identity = f"{context.node_id} {config.get('server-round', message.metadata.message_id)}"
+        identity = repr((context.node_id, config.get("server-round", message.metadata.message_id)))
         trainer.module.set_seed(zlib.crc32(identity.encode()))
         measured = trainer.train(
             train_batches(context, config), rate, float(str(config.get("proximal-mu", 0)))
