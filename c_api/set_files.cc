@@ -6,6 +6,7 @@
 #include "checkpoint/file_names.h"
 #include "checkpoint/manifest.h"
 #include "checkpoint/original_path.h"
+#include "train/noise.h"
 
 namespace onnxgrad::train {
 namespace {
@@ -92,7 +93,11 @@ std::vector<fs::path> SetFiles::Paths() const {
 }
 
 absl::Status SetFiles::OfferWeights(const Runtime& runtime, OrtSessionOptions* options) const {
-  if (buffers_.empty()) return absl::OkStatus();
+  if (buffers_.empty()) {
+    // For a model with noise, which is loaded from memory.
+    return runtime.Check(runtime.api().AddSessionConfigEntry(
+        options, "session.model_external_initializers_file_folder_path", (folder_ / ".").c_str()));
+  }
   std::vector<Report::File> weights = manifest_.referenced_files;
   for (const Report::File& file : manifest_.files) {
     if (file.name.ends_with(kWeightsFile)) weights.push_back(file);
@@ -117,21 +122,30 @@ absl::StatusOr<Owned<OrtSession>> SetFiles::Load(const Runtime& runtime,
                                                  const OrtSessionOptions* options,
                                                  const std::string& file) const {
   const OrtApi& api = runtime.api();
+  const auto from_memory = [&](std::string_view model) {
+    return runtime.Make(api.ReleaseSession, api.CreateSessionFromArray, runtime.env(), model.data(),
+                        model.size(), options);
+  };
+  ASSIGN_OR_RETURN(const Bytes bytes, Read(file));
+  std::optional<std::string> seeded;
+  if (file == manifest_.models.at("training").file) {
+    ASSIGN_OR_RETURN(const std::string model, bytes.Read());
+    seeded = WithNoiseInput(model);
+  }
   absl::StatusOr<Owned<OrtSession>> session;
-  if (buffers_.empty()) {
-    const fs::path path = folder_ / file;
-    RETURN_IF_ERROR(Bytes::OfFile(path).status());
-    session =
-        runtime.Make(api.ReleaseSession, api.CreateSession, runtime.env(), path.c_str(), options);
+  if (seeded) {
+    session = from_memory(*seeded);
+  } else if (buffers_.empty()) {
+    session = runtime.Make(api.ReleaseSession, api.CreateSession, runtime.env(),
+                           bytes.path().c_str(), options);
   } else {
-    ASSIGN_OR_RETURN(const std::string_view model, BufferNamed(file));
-    session = runtime.Make(api.ReleaseSession, api.CreateSessionFromArray, runtime.env(),
-                           model.data(), model.size(), options);
+    session = from_memory(buffers_.at(file));
   }
   if (session.ok()) return session;
   return absl::AbortedError(
       Text("onnxruntime cannot load ", Quote(file), ": ", session.status().message(),
-           "\nIf the set is damaged, copy it again. Register custom operators in the options."));
+           "\nIf the set is damaged, copy it again. Register custom operators in the options.",
+           seeded ? " A model with noise or Dropout needs onnxruntime 1.21 or later." : ""));
 }
 
 }  // namespace onnxgrad::train

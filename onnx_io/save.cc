@@ -55,10 +55,6 @@ class Saver {
     onnx::GraphProto graph;
     graph.set_name(model_.name);
     for (const Port& port : model_.inputs) SetInfo(graph.add_input(), port.name, port.type);
-    for (const Value weight : initializers_) {
-      if (!options_.overridable.empty() && weight.def()->name == options_.overridable)
-        SetInfo(graph.add_input(), Name(weight), weight.type());
-    }
     for (const Port& port : model_.outputs) SetInfo(graph.add_output(), port.name, port.type);
     std::string serialized = graph.SerializeAsString();
     WriteMainNodes(serialized);

@@ -54,7 +54,6 @@ struct SaveOptions {
   int opset = 0;
   std::map<std::string, std::string> metadata;
   bool marks_nodes = false;  // With kLibraryNodeMark.
-  std::string overridable;   // An initializer that is listed as the last input too.
 };
 
 struct SavedModel {

@@ -85,8 +85,7 @@ SaveOptions WithRoles(SaveOptions options, const Model& model) {
   options.metadata[kRolesKey] = FormatRoles({InfoOf(model.inputs), InfoOf(model.outputs)});
   options.metadata.erase(kNoiseKey);
   for (const Value weight : Initializers(model)) {
-    if (weight.def()->name == kNoiseInput)
-      options.overridable = options.metadata[kNoiseKey] = kNoiseInput;
+    if (weight.def()->name == kNoiseInput) options.metadata[kNoiseKey] = kNoiseInput;
   }
   if (std::ranges::count(model.outputs, Role::kGradient, &Port::role) == 0 &&
       model.name != "training")

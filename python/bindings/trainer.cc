@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "bindings.h"
+#include "train/noise.h"
 #include "train/optimizer.h"
 #include "train/ports.h"
 
@@ -202,6 +203,10 @@ void BindSession(py::module_& module) {
            })
       .def("set_seed", &Session::SetSeed)
       .def("parameter_names", &Session::ParameterNames);
+  module.def("with_noise_input", [](std::string_view model) -> py::object {
+    const std::optional<std::string> seeded = train::WithNoiseInput(model);
+    return seeded ? py::bytes(*seeded) : py::object(py::none());
+  });
 
   py::class_<Optimizer>(module, "Optimizer")
       .def(py::init([](Session& session, py::object model) {

@@ -465,6 +465,7 @@ SESSION_SWITCHES: list[str]
 RECOMPUTE_SWITCH: str
 
 def read_manifest(path: Path, /) -> Manifest: ...
+def with_noise_input(model: bytes, /) -> bytes | None: ...
 def assign_roles(
     recorded: str,
     stored: set[str],

@@ -17,13 +17,11 @@ def runner(model, *, optimize=True):
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
     session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
     inputs = [value.name for value in session.get_inputs()]
-    optional = {value.name for value in session.get_overridable_initializers()}
     outputs = [value.name for value in session.get_outputs()]
 
     def run_once(feeds):
         # Copies, since BatchNormalization in training mode may overwrite its inputs.
-        names = [*inputs, *optional.intersection(feeds)]
-        results = session.run(None, {name: np.array(feeds[name]) for name in names})
+        results = session.run(None, {name: np.array(feeds[name]) for name in inputs})
         return dict(zip(outputs, results, strict=True))
 
     return run_once

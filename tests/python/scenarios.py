@@ -113,9 +113,11 @@ def a_schedule_follows_the_count_of_steps(start, folder):
 def noise_follows_from_the_seed_and_the_step(start, folder):
     graph = """g (float[n, 3] x) => (float[n, 4] y) {
         ratio = Constant<value_float=0.5>()  training = Constant<value=bool {1}>()
-        a = MatMul(x, W)  noise = RandomNormalLike(a)  b = Add(a, noise)
+        h = MatMul(x, base)  a = MatMul(h, W)  noise = RandomNormalLike(a)  b = Add(a, noise)
         y = Dropout(b, ratio, training) }"""
-    artifacts = generate(build_model(graph, {"W": W}), folder, "--loss", "mse").folder
+    model = build_model(graph, {"base": normal(3, 512), "W": normal(512, 4) / 40})
+    artifacts = generate(model, folder, "--loss", "mse", "--requires-grad", "W").folder
+    assert (artifacts / "frozen_weights.data").exists()
 
     def losses(driver, count):
         return [take_step(driver, x=X, target=X @ W) for _ in range(count)]

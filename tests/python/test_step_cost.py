@@ -162,11 +162,14 @@ def test_recomputation_draws_no_second_dropout_mask(tmp_path):
         generate(transformer(dropout), tmp_path / str(len(more)), *MEAN_SQUARE, *more)
         for more in ([], ["--recompute"])
     )
-    feeds = FEEDS | {"onnxgrad.noise_key": np.array([7, 3])}
-    expected = plain.run(feeds)
-    for name, value in rebuilt.run(feeds).items():
-        assert_close(value, expected[name], name=name)
-    assert plain.run(feeds | {"onnxgrad.noise_key": np.array([7, 4])})["loss"] != expected["loss"]
+    results = []
+    for artifacts in plain, rebuilt:
+        state, module, _ = artifacts.open()
+        loss = module(**FEEDS)
+        results.append({"loss": loss} | {name: p.grad.copy() for name, p in state.parameters})
+        assert module(**FEEDS) != loss
+    for name, value in results[1].items():
+        assert_close(value, results[0][name], name=name)
 
 
 @needs_runtime

@@ -2,7 +2,7 @@
 
 import { env, type InferenceSession } from 'onnxruntime-web';
 import { type ListedFile, type Manifest, type Model, parseManifest } from './manifest.js';
-import { metadataOf, withoutInitializer } from './model_bytes.js';
+import { metadataOf, withInitializerAsInput } from './model_bytes.js';
 import { Queue } from './queue.js';
 import { type OpenModel, openModel } from './runtime.js';
 
@@ -168,7 +168,7 @@ export class Artifacts {
         throw new Error('it is of another set than the training model');
       }
       const { noiseInput } = this;
-      const fed = isTraining && noiseInput ? withoutInitializer(bytes, noiseInput) : bytes;
+      const fed = isTraining && noiseInput ? withInitializerAsInput(bytes, noiseInput) : bytes;
       return await runtimeQueue.run(() => openModel(fed, options));
     } catch (cause) {
       throw failure(

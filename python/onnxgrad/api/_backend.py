@@ -64,12 +64,12 @@ class Backend:
 
     def open(self, kind: str) -> Model:
         if kind == "training":
-            return self._open(self.training_model, predicts=False)
+            return self._open(self.training_model, kind)
         if self.eval_model is None:
             purpose = "predict" if kind == "prediction" else "eval mode"
             raise OptionError(f"{purpose} needs the eval model. Pass eval_model_uri to the Module.")
         with self.eval_model.as_it_was() as source:
-            return self._open(source, predicts=kind == "prediction")
+            return self._open(source, kind)
 
     def open_embedded(self, content: bytes, signature: _core.Signature) -> Model:
         options = SessionOptions()
@@ -79,8 +79,15 @@ class Backend:
     def allocate(self, dtype: _core.DType, dims: Sequence[int]) -> DeviceMemory | None:
         return None if self.device == CPU else DeviceMemory(dtype, dims, self.device)
 
-    def _open(self, source: ModelSource, predicts: bool) -> Model:
-        session = open_session(source, self.options, self.providers, (), predicts, self.recomputes)
+    def _open(self, source: ModelSource, kind: str) -> Model:
+        session = open_session(
+            source,
+            self.options,
+            self.providers,
+            predicts=kind == "prediction",
+            recomputes=self.recomputes,
+            trains=kind == "training",
+        )
         return Model.with_roles(session, self.stored)
 
 

@@ -60,6 +60,7 @@ def open_session(
     trainable: Sequence[tuple[str, _core.Type]] = (),
     predicts: bool = False,
     recomputes: bool = False,
+    trains: bool = False,
 ) -> InferenceSession:
     """Converts a model of target `ort` on the way; its optimizer model needs `trainable`."""
     label = repr(str(model)) if isinstance(model, Path) else "the model"
@@ -72,8 +73,10 @@ def open_session(
         )
     if converted := _core.convert_to_standard(model, trainable, predicts):
         model, data_folder = converted
-        if data_folder is not None and _VERSION < _DATA_FOLDER_SINCE:
-            model, data_folder = with_data_from(data_folder, model), None
+    if trains and (seeded := _core.with_noise_input(_content_of(model))):
+        model, data_folder = seeded, model.parent if isinstance(model, Path) else data_folder
+    if data_folder is not None and _VERSION < _DATA_FOLDER_SINCE:
+        model, data_folder = with_data_from(data_folder, _content_of(model)), None
     for switch in _core.SESSION_SWITCHES + [_core.RECOMPUTE_SWITCH] * recomputes:
         if _config_entry(options, switch) is None:
             options.add_session_config_entry(switch, "1")
@@ -101,6 +104,10 @@ def open_session(
             "provider."
         )
     return session
+
+
+def _content_of(model: ModelSource) -> bytes:
+    return model.read_bytes() if isinstance(model, Path) else model
 
 
 def _config_entry(options: SessionOptions, key: str) -> str | None:
