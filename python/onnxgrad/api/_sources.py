@@ -58,11 +58,8 @@ def origin_of(model: ModelSource) -> str:
     return str(metadata.get(_core.ORIGIN_KEY, ""))
 
 
-def check_folder_has_one_set(training_model: ModelSource) -> None:
+def check_folder_has_one_set(training_model: Path, manifest: _core.Manifest) -> None:
     """An optimizer model from another folder is the user's choice, and is not looked at."""
-    manifest = manifest_of(training_model, "training")
-    if manifest is None or not isinstance(training_model, Path):
-        return
     own = _core.read_metadata(training_model, _core.SET_KEY)
     for model in manifest.models.values():
         path = training_model.with_name(model.file)

@@ -64,9 +64,9 @@ class Module:
         check_providers([*providers, *providers_for(home)])
 
         source = as_source("train_model_uri", train_model_uri, self._external_data)
-        check_folder_has_one_set(source)
         stored, recomputes = set(state._state.names), False
-        if manifest := manifest_of(source, "training"):
+        if isinstance(source, Path) and (manifest := manifest_of(source, "training")):
+            check_folder_has_one_set(source, manifest)
             # The models of version 0.1 do not say which inputs a checkpoint must supply.
             inputs = manifest.models["training"].inputs
             stored |= {port.name for port in inputs if port.role in _STORED_ROLES}
