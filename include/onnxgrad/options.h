@@ -120,6 +120,7 @@ struct Options {
   bool recompute = false;
   bool step_model = false;
   bool no_fuse = false;
+  bool no_packing = false;
 
   std::filesystem::path output_directory = ".";
   std::string prefix;
@@ -225,6 +226,8 @@ void ForEachOption(const auto& visit) {
   add(&O::step_model, "step_model", "--step-model",
       "Also writes forward, backward and update as one graph (target standard)");
   add(&O::no_fuse, "no_fuse", "--no-fuse", "Leaves out fused vendor kernels (target ort)");
+  add(&O::no_packing, "no_packing", "--no-packing",
+      "Computes padding and shared prefixes like any other token");
   add(&O::prefix, "prefix", "--prefix", "Goes before each file name");
   add(&O::nominal_checkpoint, "nominal_checkpoint", "--nominal-checkpoint",
       "Also writes a checkpoint without the weights' data");

@@ -86,6 +86,7 @@ def generate_artifacts(
     memory_budget: int | str | None = None,
     step_model: bool = False,
     no_fuse: bool = False,
+    no_packing: bool = False,
     dry_run: bool = False,
     new_head: int | None = None,
     head_input: str | None = None,
