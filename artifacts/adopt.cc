@@ -27,7 +27,7 @@ constexpr char kGenerateAgain[] =
 
 absl::Status Misfit(const auto&... cause) {
   return Refusal("the checkpoint does not fit the artifacts: ", cause...,
-                 ". Name one of theirs with --checkpoint.");
+                 ". Name one of theirs with `--checkpoint`.");
 }
 
 class Adoption {
@@ -37,7 +37,7 @@ class Adoption {
   absl::Status Run() {
     const fs::path path = g_.options.checkpoint.empty() ? set_.checkpoint : g_.options.checkpoint;
     if (path.empty())
-      return IoError(Quote(g_.options.adopt), " holds no checkpoint. Give --checkpoint.");
+      return IoError(Quote(g_.options.adopt), " holds no checkpoint. Give `--checkpoint`.");
     ASSIGN_OR_RETURN(CheckpointFile file, OpenCheckpoint(path));
     checkpoint_ = std::move(file.content);
     if (checkpoint_.nominal) return Misfit("it is nominal, and holds no values");
@@ -187,7 +187,7 @@ class Adoption {
         Text("predictions and the export give ", QuoteAll(names),
              unused.empty() ? ", which may be part of the loss"
                             : Text(", without the trained ", QuoteAll(unused, 3)),
-             ". For other tensors, give `onnxgrad export` --output-name."));
+             ". For other tensors, give `onnxgrad export` `--output-name`."));
   }
 
   void TakeManifest() {
@@ -232,7 +232,8 @@ class Adoption {
     if (!g_.optimizer) return absl::OkStatus();
     if (g_.graphs.loss_scale_state) AdaptLossScale(*g_.optimizer);
     if (IsOrt() && !(g_.manifest.no_decay.empty() && g_.manifest.lr_scale.empty()))
-      return Refusal("ONNX Runtime's training API has no parameter groups. Use --target standard.");
+      return Refusal(
+          "ONNX Runtime's training API has no parameter groups. Use `--target standard`.");
     g_.optimizer->undecayed = {g_.manifest.no_decay.begin(), g_.manifest.no_decay.end()};
     g_.optimizer->rate_scales = g_.manifest.lr_scale;
     return absl::OkStatus();
@@ -290,7 +291,7 @@ class Adoption {
 
 absl::Status AdoptArtifacts(Generation& g) {
   if (!fs::is_directory(g.options.adopt))
-    return IoError("--adopt: ", Quote(g.options.adopt),
+    return IoError("`--adopt`: ", Quote(g.options.adopt),
                    " is not a folder. Give that of the artifacts.");
   ASSIGN_OR_RETURN(ArtifactSet set, FindArtifacts(g.options.adopt, g.options.prefix));
   return Adoption(g, std::move(set)).Run();

@@ -48,7 +48,7 @@ absl::Status CheckManifestIsOurs(const Options& options) {
   if (!file.ok() || !IsForeignManifest(file->Read().value_or(""))) return absl::OkStatus();
   return Refusal(Quote(path),
                  " was not written by onnxgrad, and would be replaced. Choose another output "
-                 "folder, or a --prefix.");
+                 "folder, or a `--prefix`.");
 }
 
 void WarnOfStaleFiles(const Options& options, const std::map<std::string, std::string>& renamed,

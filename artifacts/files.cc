@@ -80,8 +80,9 @@ absl::StatusOr<Checkpoint> FreshCheckpoint(const Generation& g) {
         {value.def()->name, value.def()->tensor, trainable.contains(value.def())});
     if (g.options.nominal_checkpoint && value.dtype() != DType::kFloat32) {
       return Refusal(
-          "--nominal-checkpoint: the runtime fills it from one float32 buffer, which cannot hold ",
-          Describe(value), ". Take that tensor out of --frozen.");
+          "`--nominal-checkpoint`: the runtime fills it from one float32 buffer, which cannot "
+          "hold ",
+          Describe(value), ". Take that tensor out of `--frozen`.");
     }
   }
   ASSIGN_OR_RETURN(checkpoint.origin, OriginOf(g));

@@ -39,8 +39,9 @@ void WarnOfUnpinnedLabels(const ImportedModel& model, const std::string& pinned,
       if (!model.dim_names.contains(label) || label.find_first_of("+-*/") == std::string::npos ||
           !absl::StrContains(label, pinned))
         continue;
-      std::string warning = Text("the dim ", Quote(label), " stays symbolic. To pin it, add --dim ",
-                                 Quote(label + "=SIZE"), ".");
+      std::string warning =
+          Text("the dim ", Quote(label), " stays symbolic. To pin it, add `--dim ",
+               QuoteArgument(label + "=SIZE"), "`.");
       if (std::ranges::count(warnings, warning) == 0) warnings.push_back(std::move(warning));
     }
   }
@@ -69,7 +70,7 @@ absl::Status ReadModel(Generation& g) {
   if (const int64_t caches = std::ranges::count_if(g.model.inputs, IsCacheInput); caches > 0) {
     g.report.warnings.push_back(Text("each step must feed a key-value cache (",
                                      Count(caches, "input"),
-                                     "). To train on whole sequences, give --no-cache."));
+                                     "). To train on whole sequences, give `--no-cache`."));
   }
   TakeWeightsFromConstants(file.proto(), g.model);
   g.record = ReadExportRecord(g.model, file.proto(), file.directory(), std::move(repairs));
@@ -101,7 +102,7 @@ absl::Status CheckPinnedDims(Generation& g) {
     WarnOfUnpinnedLabels(g.model, name, g.report.warnings);
     if (g.model.dim_names.contains(name)) continue;
     faults.Add(UnknownName(
-        "--dim: no input has a dimension ", Quote(name), ".", DidYouMean(name, known),
+        "`--dim`: no input has a dimension ", Quote(name), ".", DidYouMean(name, known),
         known.empty() ? " None has a name." : Text(" The inputs have ", QuoteAll(known, 12), ".")));
   }
   return faults.status();

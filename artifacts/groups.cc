@@ -35,9 +35,9 @@ absl::StatusOr<Names> Members(const Generation& g, const char* option,
 }  // namespace
 
 absl::Status ChooseGroups(Generation& g, Optimizer& optimizer) {
-  ASSIGN_OR_RETURN(optimizer.undecayed, Members(g, "--no-decay", g.options.no_decay));
+  ASSIGN_OR_RETURN(optimizer.undecayed, Members(g, "`--no-decay`", g.options.no_decay));
   if (!optimizer.undecayed.empty() && optimizer.settings.at("weight_decay") == Setting(0.0))
-    g.report.warnings.emplace_back("--no-decay has no effect without a --weight-decay.");
+    g.report.warnings.emplace_back("`--no-decay` has no effect without a `--weight-decay`.");
 
   struct Group {
     std::string pattern;
@@ -46,7 +46,7 @@ absl::Status ChooseGroups(Generation& g, Optimizer& optimizer) {
   };
   std::vector<Group> groups;
   for (const auto& [pattern, scale] : g.options.lr_scale) {
-    ASSIGN_OR_RETURN(Names members, Members(g, "--lr-scale", {pattern}));
+    ASSIGN_OR_RETURN(Names members, Members(g, "`--lr-scale`", {pattern}));
     groups.push_back({pattern, scale, std::move(members)});
   }
   // A group within another is an exception to it. So the order of the options does not matter.
@@ -59,7 +59,7 @@ absl::Status ChooseGroups(Generation& g, Optimizer& optimizer) {
       if (own.scale == group.scale || (own.members.size() < group.members.size() &&
                                        std::ranges::includes(group.members, own.members)))
         continue;
-      return Refusal("--lr-scale: ", Quote(own.pattern), " and ", Quote(group.pattern),
+      return Refusal("`--lr-scale`: ", Quote(own.pattern), " and ", Quote(group.pattern),
                      " both match ", Quote(name),
                      ", and neither is a part of the other. Narrow one, or give that ",
                      "parameter a factor of its own.");

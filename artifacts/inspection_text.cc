@@ -11,6 +11,7 @@
 #include "base/text.h"
 #include "checkpoint/manifest.h"
 #include "onnxgrad/inspect.h"
+#include "onnxgrad/messages.h"
 
 namespace onnxgrad {
 namespace {
@@ -69,7 +70,7 @@ std::string FormatInspection(const Inspection& inspection) {
   text += AdaptableLayers(inspection.adaptable);
   text += Section("Raw scores", inspection.scores, 4) + Section("Features", inspection.features, 4);
   if (inspection.command.empty())
-    return Text(text, "It cannot train as it is: ", inspection.obstacle, "\n");
+    return Text(text, "It cannot train as it is: ", SpellOptions(inspection.obstacle), "\n");
   if (!inspection.warnings.empty())
     text += Text("The command gives ", Count(inspection.warnings.size(), "warning"), ".\n");
   return Text(text, "To start (the loss is a guess; choose the one for your task):\n  ",
@@ -88,8 +89,9 @@ std::string FormatInspectionAsJson(const Inspection& inspection) {
     json[key] = Json::parse(FormatEntries(*entries));
   }
   json["command"] = inspection.command.empty() ? Json() : Json(CommandLine(inspection.command));
-  json["warnings"] = inspection.warnings;
-  json["obstacle"] = inspection.obstacle.empty() ? Json() : Json(inspection.obstacle);
+  json["warnings"] = Json::array();
+  for (const std::string& warning : inspection.warnings) json["warnings"] += SpellOptions(warning);
+  json["obstacle"] = inspection.obstacle.empty() ? Json() : Json(SpellOptions(inspection.obstacle));
   return json.dump(1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";
 }
 

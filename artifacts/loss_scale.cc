@@ -42,7 +42,8 @@ absl::StatusOr<Value> ChooseLossScale(Generation& g) {
   };
   if (const std::optional<double> scale = g.options.loss_scale) {
     if (loss.dtype() != DType::kFloat16 || scale <= kLargestFloat16) return fixed(*scale);
-    return BadOption("the loss is float16, so --loss-scale can be at most ", kLargestFloat16, ".");
+    return BadOption("the loss is float16, so `--loss-scale` can be at most ", kLargestFloat16,
+                     ".");
   }
   // Without an optimizer of ours, nothing would skip a step that overflows.
   if (!g.optimizer || !PassesFloat16(*g.rules, loss, g.graphs.parameters.differentiated()))

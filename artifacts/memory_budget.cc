@@ -40,13 +40,13 @@ absl::Status CheckMemoryBudget(Generation& g) {
       return std::ranges::count(port.type.shape.value_or(Shape()), name, &Dim::ToString) > 0;
     };
     if (std::ranges::any_of(g.graphs.training.inputs, has_it))
-      dims += Text(" ", Quote(name + "=SIZE"));
+      dims += Text(" ", QuoteArgument(name + "=SIZE"));
   }
   return Refusal(
-      "--memory-budget needs the size of every tensor",
+      "`--memory-budget` needs the size of every tensor",
       dims.empty()
-          ? ", but some depend on the data. For the least memory, give --recompute instead."
-          : Text(". Give --dim", dims, "."));
+          ? ", but some depend on the data. For the least memory, give `--recompute` instead."
+          : Text(". Give `--dim", dims, "`."));
 }
 
 absl::Status TryMemoryPlans(const Options& options,
@@ -60,10 +60,10 @@ absl::Status TryMemoryPlans(const Options& options,
     least = std::min(least, attempt.step_memory.value_or(least));
   }
   constexpr uint64_t kMebibyte = 1U << 20U;
-  return OverLimit("no plan fits --memory-budget ", ByteCount(options.memory_budget->count),
+  return OverLimit("no plan fits `--memory-budget` ", ByteCount(options.memory_budget->count),
                    ": the least that a step needs is about ", ByteCount(least),
-                   ". Give --memory-budget ", (least + kMebibyte - 1) / kMebibyte,
-                   "MiB, make the batch or the sequence smaller, or train fewer parameters.");
+                   ". Give `--memory-budget ", (least + kMebibyte - 1) / kMebibyte,
+                   "MiB`, make the batch or the sequence smaller, or train fewer parameters.");
 }
 
 }  // namespace onnxgrad

@@ -67,7 +67,7 @@ Footing FindFooting(const ImportedModel& model) {
 
 absl::StatusOr<Footing> ChooseFooting(const ImportedModel& model, const std::string& name) {
   if (!name.empty() && !(model.values.contains(name) && model.values.at(name))) {
-    return UnknownName("--head-input: the model has no tensor ", Quote(name), ".",
+    return UnknownName("`--head-input`: the model has no tensor ", Quote(name), ".",
                        DidYouMean(name, model.names()));
   }
   const Footing footing = !name.empty()           ? Footing{model.values.at(name)}
@@ -77,8 +77,9 @@ absl::StatusOr<Footing> ChooseFooting(const ImportedModel& model, const std::str
   if (x && IsTensor(x.type()) && (IsFloat(x.dtype()) || footing.quantization) && x.has_rank() &&
       x.rank() > 1)
     return footing;
-  return Refusal("--new-head needs floats with an axis of examples and one of features, but finds ",
-                 x ? Describe(x) : "none", ". Name a tensor with --head-input.");
+  return Refusal(
+      "`--new-head` needs floats with an axis of examples and one of features, but finds ",
+      x ? Describe(x) : "none", ". Name a tensor with `--head-input`.");
 }
 
 // Forgets the nodes that the head does not need, so that they take no adapters.
@@ -89,8 +90,8 @@ absl::Status CutAt(const Values& head_inputs, ImportedModel& model) {
     const auto entry = model.values.extract(name);
     if (!entry) continue;
     if (needed.contains(entry.mapped().def())) {
-      return Refusal("--new-head would stand on the model's own ", Quote(name),
-                     ". Leave out --head-input, so that it takes that layer's place.");
+      return Refusal("`--new-head` would stand on the model's own ", Quote(name),
+                     ". Leave out `--head-input`, so that it takes that layer's place.");
     }
     std::erase_if(model.initializers, [&](const Initializer& weight) {
       return Identical(weight.value, entry.mapped());
@@ -109,7 +110,7 @@ absl::Status AddNewHead(Generation& g) {
   if (!options.new_head) return absl::OkStatus();
   ImportedModel& model = g.model;
   ASSIGN_OR_RETURN(const Footing footing, ChooseFooting(model, options.head_input));
-  const Arena::Origin origin(g.arena, "new_head", [] { return std::string("--new-head"); });
+  const Arena::Origin origin(g.arena, "new_head", [] { return std::string("`--new-head`"); });
   const int64_t example_axis = ExampleAxis(footing.features, model.inputs);
   const Value x = ExamplesFirst(RealFeatures(footing.features, footing.quantization), example_axis);
   const bool replaces_matrix = footing.replaced && footing.replaced.rank() == 2;
@@ -118,23 +119,24 @@ absl::Status AddNewHead(Generation& g) {
                                  replaces_matrix ? std::optional(x.rank() - 1) : std::nullopt));
   const int64_t inputs = x.dim(pooling.feature_axis).constant().value_or(0);
   if (inputs <= 0) {
-    return Refusal("--new-head needs the number of features, but axis ", pooling.feature_axis,
+    return Refusal("`--new-head` needs the number of features, but axis ", pooling.feature_axis,
                    " of ", Describe(x),
-                   " has no fixed size. Pin it with --dim, or give --head-input.");
+                   " has no fixed size. Pin it with `--dim`, or give `--head-input`.");
   }
   if (!pooling.pool && x.rank() > 3)
-    return Refusal("--new-head would stand on the pixels of ", Describe(x), ". Give --pool mean.");
+    return Refusal("`--new-head` would stand on the pixels of ", Describe(x),
+                   ". Give `--pool mean`.");
   if (!pooling.pool && x.rank() == 3 && !footing.replaced &&
       options.loss == LossType::kCrossEntropy) {
     g.report.warnings.push_back(Text("the new head scores each position of ", Describe(x),
-                                     ". For one label per example, give --pool mean."));
+                                     ". For one label per example, give `--pool mean`."));
   }
   if (options.head_input.empty() && !footing.replaced &&
       (inputs == 1 || FindProbabilities(footing.features))) {
     return Refusal("the new head would stand on ",
                    inputs == 1 ? "one feature of " : "the probabilities ",
                    Describe(footing.features), ", from which it can learn little. Name an earlier ",
-                   "tensor with --head-input; `onnxgrad inspect` lists some.");
+                   "tensor with `--head-input`; `onnxgrad inspect` lists some.");
   }
 
   const std::string name = NameIn(model, footing.features);

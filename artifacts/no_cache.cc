@@ -43,16 +43,16 @@ class CacheRemoval {
     if (found == nullptr && std::ranges::none_of(inputs, IsCacheInput)) return Replacements();
     if (found == nullptr) {
       return Refusal(
-          "--no-cache is for decoders, but the model has no input 'input_ids' or "
+          "`--no-cache` is for decoders, but the model has no input 'input_ids' or "
           "'inputs_embeds' with a batch and a sequence axis. Leave the option out.");
     }
     const Port tokens = *found;
     if (tokens.value.dim(1).Is(1)) {
-      return Refusal("--no-cache: ", Describe(tokens.value),
+      return Refusal("`--no-cache`: ", Describe(tokens.value),
                      " holds one token at a time. Start "
                      "from the export that reads a whole prompt, or from the merged one.");
     }
-    const Arena::Origin origin(arena_, "no_cache", [] { return std::string("--no-cache"); });
+    const Arena::Origin origin(arena_, "no_cache", [] { return std::string("`--no-cache`"); });
     Replacements replacements;
     Ports kept;
     const std::string prefix = tokens.name.starts_with("decoder_") ? "decoder_" : "";
@@ -88,7 +88,7 @@ class CacheRemoval {
     for (const Node* node : AllNodes(ValuesOf(model.outputs))) {
       for (const Value input : node->inputs) {
         if (const auto found = obstacles_.find(input.def()); found != obstacles_.end())
-          return Refusal("--no-cache: ", Describe(*node), " needs ", found->second);
+          return Refusal("`--no-cache`: ", Describe(*node), " needs ", found->second);
       }
     }
     return absl::OkStatus();
@@ -106,7 +106,7 @@ class CacheRemoval {
     }
     const std::optional<int64_t> length_axis = LengthAxis(cache, tokens);
     if (!length_axis) {
-      return Refusal("--no-cache: ", Describe(cache),
+      return Refusal("`--no-cache`: ", Describe(cache),
                      " has no axis of its own that grows, so it "
                      "cannot be empty. Export the model with a dynamic cache, or without one.");
     }
@@ -119,7 +119,7 @@ class CacheRemoval {
         const Value placeholder = arena_.NewInput(TensorType(cache.dtype(), shape), input.name);
         obstacles_[placeholder.def()] =
             Text("the size ", Quote(dim.ToString()), " of ", Quote(input.name),
-                 ". Give it with --dim ", Quote(dim.ToString() + "=SIZE"), ".");
+                 ". Give it with `--dim ", QuoteArgument(dim.ToString() + "=SIZE"), "`.");
         empty_.insert(placeholder.def());
         return placeholder;
       }
@@ -142,7 +142,7 @@ class CacheRemoval {
   absl::StatusOr<Port> MaskFor(Port mask, const Port& tokens) const {
     if (!mask.value.has_rank() || mask.value.rank() != 2 ||
         (mask.value.dim(1).constant() && !Same(mask.value.dim(1), tokens.value.dim(1)))) {
-      return Refusal("--no-cache: ", Describe(mask.value), " must be able to take the shape of ",
+      return Refusal("`--no-cache`: ", Describe(mask.value), " must be able to take the shape of ",
                      Describe(tokens.value), ". Export the model so, or leave the option out.");
     }
     const auto like = [&mask](const Type& type) {

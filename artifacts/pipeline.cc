@@ -142,7 +142,7 @@ absl::Status LayOut(Generation& g) {
       std::clamp(g.model.opset, kOldestOutputOpset, IsOrt(g) ? kNewestOrtOpset : NewestOpset()));
   const Values& trainable = g.graphs.parameters.trainable;
   if (g.options.step_model && !g.optimizer) {
-    return Refusal("--step-model needs ",
+    return Refusal("`--step-model` needs ",
                    trainable.empty() ? "a parameter to update, but only inputs have gradients."
                                      : "a set with an optimizer model.");
   }
@@ -338,14 +338,14 @@ absl::Status RunAllPasses(Generation& g, const Opener& open) {
     RETURN_IF_ERROR(RunPasses(g, kFromArtifacts));
   }
   RETURN_IF_ERROR(RunPasses(g, kToFiles));
-  for (std::string& warning : g.report.warnings) warning = Printable(warning);
+  for (std::string& warning : g.report.warnings) warning = Printable(warning, /*is_message=*/true);
   return absl::OkStatus();
 }
 
 absl::StatusOr<Report> Generate(const Opener& open, bool has_model, const Options& options,
                                 Leniency leniency, const std::filesystem::path& path = {}) {
   if (has_model && !options.adopt.empty())
-    return BadOption("--adopt stands in place of MODEL. Give only one of them.");
+    return BadOption("`--adopt` stands in place of MODEL. Give only one of them.");
   Report report;
   RETURN_IF_ERROR(Guarded([&]() -> absl::Status {
     RETURN_IF_ERROR(CheckOptions(options));

@@ -40,7 +40,7 @@ void CheckNames(const Model& model, Faults& faults) {
       faults.Add(Refusal(
           "the name ", Quote(port.name), " would stand for both ", Meaning(*first->second), " and ",
           Meaning(port), ". Rename yours in the model",
-          port.role == Role::kLossInput ? ", or make the loss read it as a second --loss-input."
+          port.role == Role::kLossInput ? ", or make the loss read it as a second `--loss-input`."
                                         : "."));
     }
   }

@@ -44,16 +44,16 @@ absl::Status CheckRulesExist(const Rules& rules, Value loss, const Values& sourc
     std::string outputs;
     for (const Node* node : nodes) {
       const bool is_named = node->outputs.size() == 1 && !node->outputs[0].def()->name.empty();
-      outputs += Text(" ", Quote(is_named ? node->outputs[0].def()->name : node->name));
+      outputs += Text(" ", QuoteArgument(is_named ? node->outputs[0].def()->name : node->name));
     }
     list +=
         Text("\n- ", name, ", at node ", QuoteAll(names, 3), ": write ", Printable(first.op_type),
              "Grad in the domain ", Quote(first.domain.empty() ? "onnxgrad" : first.domain),
-             ", or use --stop-gradient", outputs);
+             ", or use `--stop-gradient", outputs, "`");
   }
   return BadRule("no gradient rule for ", Count(missing.size(), "operator"),
                  " between the parameters and the loss:", list,
-                 "\nRules come from --custom-grads, from onnxgrad.gradient in Python, or from "
+                 "\nRules come from `--custom-grads`, from onnxgrad.gradient in Python, or from "
                  "Options::gradients in C++. With a stopped gradient, only the parameters after "
                  "the node train.");
 }

@@ -74,7 +74,8 @@ absl::Status AddFunctionRules(const ModelFile::Ptr& file, GradientRegistry& regi
     const std::string& name = function.name();
     if (!name.ends_with(suffix) || name == suffix) {
       if (!called.contains(name))
-        warnings.push_back(Text("--custom-grads: the function ", Quote(name), " of ", file->label(),
+        warnings.push_back(Text("`--custom-grads`: the function ", Quote(name), " of ",
+                                file->label(),
                                 " has no effect. To make it a rule, name it <Op>Grad."));
       continue;
     }
@@ -84,7 +85,7 @@ absl::Status AddFunctionRules(const ModelFile::Ptr& file, GradientRegistry& regi
                  [file, &function](Backward& n) { return Apply(file, function, n); });
   }
   if (found) return absl::OkStatus();
-  return BadRule("--custom-grads: ", file->label(),
+  return BadRule("`--custom-grads`: ", file->label(),
                  " has no function named <Op>Grad. Define one in "
                  "the operator's domain, or in the domain 'onnxgrad' for an ai.onnx operator.");
 }

@@ -264,10 +264,11 @@ absl::Status CheckOutputFolder(const fs::path& folder, const std::vector<OutputF
         std::ranges::find_if(inputs, [&](const fs::path& path) { return SameFile(path, target); });
     if (input != inputs.end()) {
       faults.Add(Refusal("writing ", Quote(folder / file.name), " would replace the input ",
-                         Quote(*input), ". Write elsewhere or, when generating, give a --prefix."));
+                         Quote(*input),
+                         ". Write elsewhere or, when generating, give a `--prefix`."));
     } else if (fs::is_directory(target, absent)) {
       faults.Add(IoError("cannot write ", Quote(folder / file.name), ": it is a folder. Move it ",
-                         "away, or choose another output folder or a --prefix."));
+                         "away, or choose another output folder or a `--prefix`."));
     }
   }
   for (const fs::path& input : inputs) {

@@ -34,7 +34,7 @@ absl::Status Guarded(const std::function<absl::Status()>& body) {
     status = absl::InternalError(Text("unexpected failure: ", error.what(), "; please report it"));
   }
   if (status.ok()) return status;
-  return {status.code(), Printable(std::string(status.message()), /*keep_newlines=*/true)};
+  return {status.code(), Printable(std::string(status.message()), /*is_message=*/true)};
 }
 
 }  // namespace onnxgrad

@@ -12,6 +12,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "onnxgrad/messages.h"
 
 namespace onnxgrad {
 namespace {
@@ -19,6 +20,25 @@ namespace {
 bool IsControl(uint32_t c) {
   const bool reorders_text = (c >= 0x202A && c <= 0x202E) || (c >= 0x2066 && c <= 0x2069);
   return c < 0x20 || (c >= 0x7F && c < 0xA0) || reorders_text;
+}
+
+constexpr char kOptionStart[] = "`-";  // See onnxgrad/messages.h.
+
+// For users' text, which must not pass for a reference to an option.
+std::string WithoutOptionStart(const std::string& text) {
+  return absl::StrReplaceAll(text, {{kOptionStart, R"(\x60-)"}});
+}
+
+// The closing backtick of the reference that starts at `start`. One in a quoted value is none.
+size_t FindOptionEnd(const std::string& message, size_t start) {
+  bool is_quoted = false;
+  for (size_t at = start + 1; at < message.size(); ++at) {
+    if (message[at] == '\'') is_quoted = !is_quoted;
+    if (is_quoted) continue;
+    if (message[at] == '`') return at;
+    if (message[at] == '\\') ++at;
+  }
+  return std::string::npos;
 }
 
 size_t EditDistance(const std::string& a, const std::string& b) {
@@ -40,28 +60,42 @@ size_t EditDistance(const std::string& a, const std::string& b) {
 
 std::string ToString(const Shape& shape) {
   const auto append = [](std::string* out, const Dim& dim) { *out += dim.ToString(); };
-  return Text("[", absl::StrJoin(shape, ", ", append), "]");
+  return WithoutOptionStart(Text("[", absl::StrJoin(shape, ", ", append), "]"));
 }
 
 std::string ToString(const Ints& list) { return Text("[", absl::StrJoin(list, ", "), "]"); }
 
 bool IsUtf8(const std::string& text) { return utf8::is_valid(text.begin(), text.end()); }
 
-std::string Printable(const std::string& text, bool keep_newlines) {
+std::string Printable(const std::string& text, bool is_message) {
   std::string printable;
   auto invalid = utf8::find_invalid(text.begin(), text.end());
   for (auto at = text.begin(); at != text.end();) {
     if (at > invalid) invalid = utf8::find_invalid(at, text.end());
     const auto start = at;
     const uint32_t c = at == invalid ? (++at, 0) : utf8::unchecked::next(at);
-    if (!IsControl(c) || (keep_newlines && c == '\n')) {
+    if (!IsControl(c) || (is_message && c == '\n')) {
       printable.append(start, at);
       continue;
     }
     for (auto byte = start; byte != at; ++byte)
       absl::StrAppendFormat(&printable, "\\x%02x", static_cast<uint8_t>(*byte));
   }
-  return printable;
+  return is_message ? printable : WithoutOptionStart(printable);
+}
+
+std::string SpellOptions(const std::string& message,
+                         const std::function<std::string(const std::string&)>& spell) {
+  std::string spelled;
+  size_t done = 0;
+  for (size_t start = 0; (start = message.find(kOptionStart, done)) != std::string::npos;) {
+    const size_t end = FindOptionEnd(message, start);
+    if (end == std::string::npos) break;
+    spelled += message.substr(done, start - done);
+    spelled += spell(message.substr(start + 1, end - start - 1));
+    done = end + 1;
+  }
+  return spelled + message.substr(done);
 }
 
 std::string Quote(const std::string& name) {
@@ -73,7 +107,10 @@ std::string AsArgument(const std::string& name) {
   const auto is_plain = [](char c) {
     return absl::ascii_isalnum(c) || absl::StrContains("_./:-", c);
   };
-  if (!name.empty() && std::ranges::all_of(name, is_plain)) return name;
+  return !name.empty() && std::ranges::all_of(name, is_plain) ? name : QuoteArgument(name);
+}
+
+std::string QuoteArgument(const std::string& name) {
   return Text("'", absl::StrReplaceAll(Printable(name), {{"'", R"('\'')"}}), "'");
 }
 

@@ -38,13 +38,15 @@ std::string Text(const auto&... parts) {
 bool IsUtf8(const std::string& text);
 
 // Escapes what a terminal would obey or could not show: control characters and invalid UTF-8.
-std::string Printable(const std::string& text, bool keep_newlines = false);
+// Only a whole message keeps its newlines and its references to options (see onnxgrad/messages.h).
+std::string Printable(const std::string& text, bool is_message = false);
 
 // A name from a model or from the user, printable, shortened if endless, and in quotes.
 std::string Quote(const std::string& name);
 
-// The same as a word of a command line: in quotes only where a shell needs them.
+// The same as a word of a command line: in quotes only where a shell needs them, or always.
 std::string AsArgument(const std::string& name);
+std::string QuoteArgument(const std::string& name);
 
 // "'a', 'b' and 3 more".
 std::string QuoteAll(const std::vector<std::string>& names, size_t most = 6);

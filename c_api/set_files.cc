@@ -60,7 +60,7 @@ absl::StatusOr<const Manifest::ModelInfo*> SetFiles::Find(const std::string& kin
     return &found->second;
   return Refusal(
       "the set has no ", kind, " model. Generate the artifacts again",
-      kind == "optimizer" ? ", with an --optimizer." : " with this version of onnxgrad.");
+      kind == "optimizer" ? ", with an `--optimizer`." : " with this version of onnxgrad.");
 }
 
 bool SetFiles::Has(const std::string& kind) const {

@@ -44,7 +44,7 @@ absl::StatusOr<ArtifactSet> FindArtifacts(const fs::path& path, const std::strin
   ArtifactSet set{.eval_model = named(eval_file), .files = UsualFiles(path, prefix)};
   if (!fs::exists(set.eval_model, absent)) {
     return IoError(Quote(path), " holds no ", Quote(set.eval_model.filename()),
-                   ". Give the folder of the artifacts, and their --prefix if they have one.");
+                   ". Give the folder of the artifacts, and their `--prefix` if they have one.");
   }
   for (const char* name : {kSafetensorsFile, kOrtCheckpointFile}) {
     if (fs::exists(named(name), absent)) set.checkpoint = named(name);

@@ -49,10 +49,11 @@ absl::Status CheckFinite(const Checkpoint& checkpoint, const char* consequence) 
     for (const TensorPtr& tensor : tensors) {
       ASSIGN_OR_RETURN(const bool is_finite, IsFiniteTensor(*tensor));
       if (is_finite) continue;
-      return Refusal(tensor == stored.tensor ? "the parameter " : "the optimizer's state for ",
-                     Quote(stored.name), " holds NaN or infinity, so ", consequence,
-                     ". Go on from an earlier checkpoint, with a lower learning rate. If the ",
-                     "model itself has such values there, generate with that tensor in --frozen.");
+      return Refusal(
+          tensor == stored.tensor ? "the parameter " : "the optimizer's state for ",
+          Quote(stored.name), " holds NaN or infinity, so ", consequence,
+          ". Go on from an earlier checkpoint, with a lower learning rate. If the ",
+          "model itself has such values there, generate with that tensor in `--frozen`.");
     }
   }
   return absl::OkStatus();

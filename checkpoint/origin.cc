@@ -104,7 +104,7 @@ absl::StatusOr<std::vector<std::string>> CheckOrigin(const Checkpoint& checkpoin
     return Refusal(
         "the checkpoint does not fit the model: its adapters were trained with alpha / rank = ",
         trained.lora_scale, ", but the model has ", model.lora_scale,
-        ". Use artifacts with the --lora-alpha and --lora-rank that it was trained with.");
+        ". Use artifacts with the `--lora-alpha` and `--lora-rank` that it was trained with.");
   }
   std::vector<std::string> ignored;
   std::vector<std::string> changed;
@@ -117,10 +117,10 @@ absl::StatusOr<std::vector<std::string>> CheckOrigin(const Checkpoint& checkpoin
       (own == model.frozen.end() ? ignored : changed).push_back(stored.name);
   }
   if (!changed.empty()) {
-    return Refusal("the checkpoint does not fit the model: it has other values for ",
-                   QuoteAll(changed),
-                   ", which the model holds as fixed weights. Generate the artifacts with --target "
-                   "ort and those names in --frozen, so that they come from the checkpoint.");
+    return Refusal(
+        "the checkpoint does not fit the model: it has other values for ", QuoteAll(changed),
+        ", which the model holds as fixed weights. Generate the artifacts with "
+        "`--target ort` and those names in `--frozen`, so that they come from the checkpoint.");
   }
   for (const auto& [name, fingerprint] : trained.frozen) {
     const auto own = model.frozen.find(name);

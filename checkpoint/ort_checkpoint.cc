@@ -307,7 +307,7 @@ absl::StatusOr<OrtCheckpointFiles> WriteOrtCheckpoint(const Checkpoint& checkpoi
       Writer(checkpoint, /*has_data_file=*/!checkpoint.nominal && total > inline_limit).Write();
   if (files.main.size() > kLargestFile) {
     return OverLimit("the checkpoint would take ", ByteCount(files.main.size()),
-                     ", but ONNX Runtime's format ends at 2 GiB. Use --target standard.");
+                     ", but ONNX Runtime's format ends at 2 GiB. Use `--target standard`.");
   }
   return files;
 }

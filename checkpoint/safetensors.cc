@@ -217,7 +217,7 @@ bool IsSafetensors(const Bytes& file) {
 
 absl::StatusOr<Pieces> WriteSafetensors(const Checkpoint& checkpoint) {
   if (checkpoint.nominal) {
-    return BadOption("a safetensors checkpoint cannot be nominal. Use --target ort.");
+    return BadOption("a safetensors checkpoint cannot be nominal. Use `--target ort`.");
   }
   if (const auto fault = CheckTensors(checkpoint, Holds)) {
     return Refusal("cannot write the safetensors checkpoint: ", *fault, ".");

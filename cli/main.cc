@@ -6,6 +6,7 @@
 
 #include "flags.h"
 #include "onnxgrad/artifacts.h"
+#include "onnxgrad/messages.h"
 #include "process.h"
 
 namespace onnxgrad::cli {
@@ -48,10 +49,11 @@ ExitCode Generate(Request& request) {
   line.Clear();
 
   if (!report.ok()) {
-    std::cerr << "error: " << report.status().message() << '\n';
+    std::cerr << "error: " << SpellOptions(std::string(report.status().message())) << '\n';
     return absl::IsInvalidArgument(report.status()) ? ExitCode::kBadUsage : ExitCode::kRefused;
   }
-  for (const std::string& warning : report->warnings) std::cerr << "warning: " << warning << '\n';
+  for (const std::string& warning : report->warnings)
+    std::cerr << "warning: " << SpellOptions(warning) << '\n';
   std::cout << FormatReport(*report);
   return ExitCode::kDone;
 }

@@ -63,7 +63,7 @@ absl::StatusOr<Files> CutInPlaceOfOriginal(ExportJob& job, const std::string& na
   if (job.options.output_names.empty() && NamesOf(job.report.inputs) != inputs) {
     return Refusal("the original cannot take what was trained: ", obstacle.message(),
                    ". The eval model can, but has other inputs. To export that all the same, name ",
-                   "its outputs with --output-name.");
+                   "its outputs with `--output-name`.");
   }
   job.report.warnings.push_back(
       Text("the export is made from the eval model, so it may be slower than the original, and ",
@@ -96,18 +96,20 @@ absl::StatusOr<Files> Adapters(ExportJob& job) {
   const ExportOptions& options = job.options;
   if (!job.set.manifest || job.set.manifest->adapters.empty()) {
     return Refusal(
-        "this --format holds adapters, but no manifest of these artifacts describes any. Export "
-        "the whole model; or generate the artifacts again with --lora, and give that folder.");
+        "this `--format` holds adapters, but no manifest of these artifacts describes any. Export "
+        "the whole model; or generate the artifacts again with `--lora`, and give that folder.");
   }
   if (options.format == ExportFormat::kPeft) {
     if (!options.output_names.empty() || options.external_data)
-      return BadOption("--format peft writes no model. Drop --output-name and --external-data.");
+      return BadOption(
+          "`--format peft` writes no model. Drop `--output-name` and `--external-data`.");
     return PeftFiles(job);
   }
   ASSIGN_OR_RETURN(const ModelFile::Ptr original, OpenOriginal(job));
   ASSIGN_OR_RETURN(std::optional<Files> files, EditOriginal(job, original, kTunedModelFile));
   if (files) return *std::move(files);
-  return UnknownName("--output-name: with --format onnx-adapter, name tensors of the original.");
+  return UnknownName(
+      "`--output-name`: with `--format onnx-adapter`, name tensors of the original.");
 }
 
 absl::Status Export(ExportJob& job, const fs::path& artifacts, fs::path output) {
@@ -115,13 +117,14 @@ absl::Status Export(ExportJob& job, const fs::path& artifacts, fs::path output) 
   absl::StatusOr<Files> made =
       is_model ? WholeModel(job, output.filename(), !fs::is_directory(artifacts)) : Adapters(job);
   if (IsObstacle(made.status()))
-    return Refusal("the adapters cannot be written in this --format: ", made.status().message(),
+    return Refusal("the adapters cannot be written in this `--format`: ", made.status().message(),
                    ".");
   ASSIGN_OR_RETURN(Files files, std::move(made));
   if (is_model) output = FollowLinkOfLoneModel(output, files);
   const fs::path folder = is_model ? output.parent_path() : output;
   for (const OutputFile& file : files) job.report.files.push_back({file.name, file.content.size()});
-  for (std::string& warning : job.report.warnings) warning = Printable(warning);
+  for (std::string& warning : job.report.warnings)
+    warning = Printable(warning, /*is_message=*/true);
   std::ranges::copy(job.eval_file->paths(), std::back_inserter(job.set.files));
   if (job.set.manifest) {
     for (const Report::File& file : job.set.manifest->referenced_files)

@@ -23,7 +23,7 @@ absl::StatusOr<Ports> Outputs(const ExportJob& job, const ImportedModel& eval) {
   if (wanted.empty() && job.set.manifest) wanted = job.set.manifest->forward_outputs;
   if (wanted.empty()) {
     return BadOption("without a manifest, the original outputs are not known. Name them with ",
-                     "--output-name.");
+                     "`--output-name`.");
   }
   Ports outputs;
   for (const PortInfo& output : wanted) {

@@ -40,7 +40,7 @@ inline bool IsObstacle(const absl::Status& status) { return absl::IsAborted(stat
 
 inline constexpr char kNothingTrainedWarning[] =
     "no parameter that trains reaches an output, so the export computes what the original did. "
-    "Name a tensor that depends on them with --output-name.";
+    "Name a tensor that depends on them with `--output-name`.";
 
 }  // namespace onnxgrad
 

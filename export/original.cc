@@ -44,7 +44,7 @@ absl::StatusOr<ModelFile::Ptr> OpenAndCheck(const fs::path& path, ExportJob& job
   std::ranges::copy(file->data_paths(), std::back_inserter(job.set.files));
   if (SameFingerprint(fingerprint, job.set.manifest->original->fingerprint)) return file;
   return Refusal(Quote(path), " is not the model that the artifacts were made from: its graph or ",
-                 "its weights differ. Name that model with --model.");
+                 "its weights differ. Name that model with `--model`.");
 }
 
 }  // namespace
@@ -89,22 +89,22 @@ absl::StatusOr<fs::path> KeepOriginalIfReplaced(ExportJob& job, const fs::path& 
     if (error) return IoError("cannot keep the original in ", Quote(kept), ": ", error.message());
   }
   job.report.warnings.push_back(Text("the export replaces the original model, which is kept in ",
-                                     Quote(kept), ". Name it with --model from now on."));
+                                     Quote(kept), ". Name it with `--model` from now on."));
   return kept / path.filename();
 }
 
 absl::StatusOr<ModelFile::Ptr> OpenOriginal(ExportJob& job) {
   if (!job.set.manifest || !job.set.manifest->original) {
     return Refusal(
-        "no manifest tells which model these artifacts were made from, as --model and --format "
+        "no manifest tells which model these artifacts were made from, as `--model` and `--format` "
         "onnx-adapter need. Generate them again with the same options, and give that folder and "
-        "the trained --checkpoint.");
+        "the trained `--checkpoint`.");
   }
   if (!job.options.model.empty()) return OpenAndCheck(job.options.model, job);
   const fs::path recorded = job.set.manifest->original->path;
   if (recorded.empty()) {
     return Obstacle(
-        "the artifacts were made from a model in memory. Save that, and name it with --model");
+        "the artifacts were made from a model in memory. Save that, and name it with `--model`");
   }
   std::string cause = Text("the original model ", Quote(recorded.filename()), " is gone");
   for (const fs::path& path :
@@ -116,7 +116,7 @@ absl::StatusOr<ModelFile::Ptr> OpenOriginal(ExportJob& job) {
     if (absl::IsFailedPrecondition(file.status())) job.set.files.resize(known_files);
     cause = Text(Quote(path), " is not the model that the artifacts were made from, or not whole");
   }
-  return Obstacle(cause, ". Name the original with --model");
+  return Obstacle(cause, ". Name the original with `--model`");
 }
 
 }  // namespace onnxgrad

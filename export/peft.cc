@@ -27,10 +27,10 @@ absl::StatusOr<Modules> ByModule(const std::vector<TrainedAdapter>& adapters) {
       nameless.push_back(adapter.info.weight);
   }
   if (nameless.empty()) return modules;
-  return Refusal("--format peft: the model does not tell which one PyTorch module each of ",
+  return Refusal("`--format peft`: the model does not tell which one PyTorch module each of ",
                  QuoteAll(nameless, 3), " belongs to. Adapt a packed weight by its parts, such as ",
                  "'*q_proj*', and keep a GenAI model beside its genai_config.json; or give ",
-                 "--format onnx-adapter.");
+                 "`--format onnx-adapter`.");
 }
 
 void AddTensors(const std::string& module, const std::vector<TrainedAdapter>& parts,
@@ -77,10 +77,11 @@ bool IsCausalLanguageModel(const ExportJob& job) {
 absl::StatusOr<std::vector<OutputFile>> PeftFiles(const ExportJob& job) {
   ASSIGN_OR_RETURN(const std::vector<std::string> changed, ChangedWeights(job));
   if (!changed.empty()) {
-    return Refusal(
-        "--format peft holds only adapters, but ", QuoteAll(changed, 3), " changed too. ",
-        job.set.manifest.value().head.empty() ? "Give --format onnx-adapter, or export" : "Export",
-        " the whole model.");
+    return Refusal("`--format peft` holds only adapters, but ", QuoteAll(changed, 3),
+                   " changed too. ",
+                   job.set.manifest.value().head.empty() ? "Give `--format onnx-adapter`, or export"
+                                                         : "Export",
+                   " the whole model.");
   }
   ASSIGN_OR_RETURN(const std::vector<TrainedAdapter> adapters, TrainedAdapters(job));
   ASSIGN_OR_RETURN(const Modules modules, ByModule(adapters));

@@ -18,11 +18,11 @@ absl::StatusOr<Checkpoint> OpenWeights(ExportJob& job) {
   if (job.options.state != nullptr) return ViewOf(*job.options.state);
   std::filesystem::path& path = job.report.checkpoint;
   path = job.options.checkpoint.empty() ? job.set.checkpoint : job.options.checkpoint;
-  if (path.empty()) return BadOption("name the weights with --checkpoint.");
+  if (path.empty()) return BadOption("name the weights with `--checkpoint`.");
   ASSIGN_OR_RETURN(CheckpointFile file, OpenCheckpoint(path));
   if (job.options.checkpoint.empty() && IsMarkedUntrained(file.content))
     job.report.warnings.push_back(
-        Text(Quote(path), " is untrained. Name yours with --checkpoint."));
+        Text(Quote(path), " is untrained. Name yours with `--checkpoint`."));
   job.set.files.push_back(path);
   job.set.files.emplace_back(path.string() + ".data");
   return std::move(file.content);

@@ -77,7 +77,7 @@ absl::StatusOr<Value> LossContext::Target(const std::string& name,
   if (is_kind && IsTensor(target.type()) && !ShapesDiffer(target.type().shape, type.shape))
     return target;
   return Refusal("for ", Describe(prediction()), ", the loss needs ", name, " of ", declared,
-                 ", but the second --loss-input is ", Describe(target), ".");
+                 ", but the second `--loss-input` is ", Describe(target), ".");
 }
 
 absl::StatusOr<int64_t> LossContext::ChooseClassAxis(bool over_sequences) const {
@@ -85,9 +85,9 @@ absl::StatusOr<int64_t> LossContext::ChooseClassAxis(bool over_sequences) const 
   const std::string name = SpellingOf(options.loss);
   const int64_t rank = std::ssize(given[0].type.shape.value_or(Shape()));
   if (!scores.has_rank() || rank < (over_sequences ? 2 : 1)) {
-    return Refusal("--loss ", name, " needs scores with ",
+    return Refusal("`--loss ", name, "` needs scores with ",
                    over_sequences ? "a sequence axis and " : "", "a class axis, but gets ",
-                   Describe(scores), ". Choose another --loss or --loss-input.");
+                   Describe(scores), ". Choose another `--loss` or `--loss-input`.");
   }
   if (over_sequences && scores.dim(-2).Is(1)) {
     return Refusal(Describe(scores),
@@ -99,7 +99,7 @@ absl::StatusOr<int64_t> LossContext::ChooseClassAxis(bool over_sequences) const 
   if (options.class_axis) {
     axis = *options.class_axis < 0 ? *options.class_axis + rank : *options.class_axis;
     if (axis < (over_sequences ? rank - 1 : 0) || axis >= rank) {
-      return Refusal("--class-axis ", *options.class_axis,
+      return Refusal("`--class-axis` ", *options.class_axis,
                      over_sequences ? Text(" is not the last axis, which ", name, " takes, of ")
                                     : " is no axis of ",
                      Describe(scores), ".");
@@ -111,21 +111,22 @@ absl::StatusOr<int64_t> LossContext::ChooseClassAxis(bool over_sequences) const 
         ClassAxis(scores, unpinned_shape(given[0].name).value_or(Shape()));
     if (!told) {
       return Refusal("neither the last layer nor the sizes tell which axis of ", Describe(scores),
-                     " holds the classes. Give --class-axis 1 if they come first, or else ",
-                     "--class-axis ", rank - 1, ".");
+                     " holds the classes. Give `--class-axis 1` if they come first, or else ",
+                     "`--class-axis ", rank - 1, "`.");
     }
     axis = *told;
   }
   if (found && found->axis && found->axis != axis) {
     return Refusal("the loss takes the classes on axis ", axis, ", but the model's ",
                    found->activation, " runs along axis ", *found->axis,
-                   ". Choose another --loss or --class-axis, or name the raw scores with ",
-                   "--loss-input.");
+                   ". Choose another `--loss` or `--class-axis`, or name the raw scores with ",
+                   "`--loss-input`.");
   }
   if (scores.dim(axis).Is(1)) {
-    return Refusal(Describe(scores), " has one class on axis ", axis,
-                   ", so this loss would always be zero. For one score of yes or no, use --loss ",
-                   "bce-with-logits. If the classes lie on another axis, give --class-axis.");
+    return Refusal(
+        Describe(scores), " has one class on axis ", axis,
+        ", so this loss would always be zero. For one score of yes or no, use ",
+        "`--loss bce-with-logits`. If the classes lie on another axis, give `--class-axis`.");
   }
   settings["class_axis"] = axis;
   return axis;
@@ -138,11 +139,11 @@ Value LossContext::RawScores(Activation own) const {
       const std::string cause =
           Text(Quote(given[0].name),
                " is made from the result of a Softmax or Sigmoid, and the loss applies its own on "
-               "top. To read the raw scores instead, give --loss-input ",
-               AsArgument(scores.def()->name), ".");
+               "top. To read the raw scores instead, give `--loss-input ",
+               AsArgument(scores.def()->name), "`.");
       if (options.loss_inputs.empty()) {
         return scores.builder().Fail(
-            Text(cause, " If that is meant, give --loss-input ", AsArgument(given[0].name), "."));
+            Text(cause, " If that is meant, give `--loss-input ", AsArgument(given[0].name), "`."));
       }
       warnings.push_back(cause);
     }
@@ -160,8 +161,8 @@ Value LossContext::RawScores(Activation own) const {
   } else if (is_binary != (found->activation == Activation::kSigmoid)) {
     warnings.push_back(Text(
         "the model ends in a ", found->activation, ", and the loss is that of its probabilities",
-        is_binary ? "" : " divided by their sum", ". The usual loss for such a model is --loss ",
-        is_binary ? "cross-entropy." : "bce-with-logits."));
+        is_binary ? "" : " divided by their sum", ". The usual loss for such a model is `--loss ",
+        is_binary ? "cross-entropy`." : "bce-with-logits`."));
   }
   return is_binary ? ScoresForSigmoid(*found, prediction())
                    : ScoresForSoftmax(*found, prediction());

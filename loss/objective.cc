@@ -49,13 +49,13 @@ Port WithoutZipMap(Port port) {
 
 absl::StatusOr<Ports> LossInputs(const ImportedModel& model, const Options& options) {
   if (!options.loss_inputs.empty()) {
-    ASSIGN_OR_RETURN(Ports named, FindTensors(model, options.loss_inputs, "--loss-input"));
+    ASSIGN_OR_RETURN(Ports named, FindTensors(model, options.loss_inputs, "`--loss-input`"));
     if (!options.custom_loss) named[0] = WithoutZipMap(named[0]);
     return named;
   }
   if (options.custom_loss) return model.outputs;
   if (model.outputs.empty())
-    return Refusal("the model has no output. Name a tensor with --loss-input.");
+    return Refusal("the model has no output. Name a tensor with `--loss-input`.");
   if (options.loss == LossType::kNone && options.loss_model.empty()) return Ports{model.outputs[0]};
   // A classifier's label, or any other output that holds no floats, cannot be what a loss reads.
   Ports outputs;
@@ -76,17 +76,17 @@ bool HoldsOneFloat(const Type& type) {
 absl::StatusOr<Port> ModelsOwnLoss(const Ports& given, const ImportedModel& model,
                                    const Options& options) {
   if (given.size() > 1)
-    return BadOption("--loss-input names several tensors, so it needs a --loss to read them.");
+    return BadOption("`--loss-input` names several tensors, so it needs a `--loss` to read them.");
   if (HoldsOneFloat(given[0].type)) return given[0];
-  std::string advice = "Choose a loss with --loss (";
+  std::string advice = "Choose a loss with `--loss` (";
   for (const LossKind& kind : AllLossKinds()) advice += Text(kind.name, ", ");
   advice += "or an ONNX file).";
   const auto scalar = std::ranges::find_if(model.outputs, HoldsOneFloat, &Port::type);
   if (scalar != model.outputs.end())
-    advice += Text(" If ", Quote(scalar->name), " is the loss, give --loss-input ",
-                   AsArgument(scalar->name), ".");
-  return Refusal("no --loss is given, so ",
-                 options.loss_inputs.empty() ? "the first output" : "the --loss-input",
+    advice += Text(" If ", Quote(scalar->name), " is the loss, give `--loss-input ",
+                   AsArgument(scalar->name), "`.");
+  return Refusal("no `--loss` is given, so ",
+                 options.loss_inputs.empty() ? "the first output" : "the `--loss-input`",
                  " must be the loss. But ", Quote(given[0].name),
                  " is no scalar of a float type: it is ", given[0].type, ". ", advice);
 }
@@ -189,7 +189,7 @@ absl::StatusOr<Port> BuiltInLoss(Arena& arena, const LossContext& context) {
   const Value prediction = given[0].value;
   if (given.size() > 2)
     return BadOption(
-        "a built-in --loss takes at most two --loss-input: the prediction and the target.");
+        "a built-in `--loss` takes at most two `--loss-input`: the prediction and the target.");
   if (!IsTensor(prediction.type()) || !IsFloat(prediction.dtype())) {
     return Refusal("the loss needs a float tensor, but gets ", Describe(prediction), ". ",
                    AdviseOnScoresBefore(prediction));
@@ -252,7 +252,7 @@ absl::StatusOr<Objective> AttachLoss(Arena& arena, ImportedModel& model,
   result.outputs.insert(result.outputs.begin(), loss);
 
   ASSIGN_OR_RETURN(Ports others,
-                   FindTensors(model, options.additional_outputs, "--additional-output"));
+                   FindTensors(model, options.additional_outputs, "`--additional-output`"));
   if (is_own) others.insert(others.begin(), model.outputs.begin(), model.outputs.end());
   const auto add_once = [&result](const Port& port, Ports& to) {
     const auto is_twin = [&](const Port& other) {

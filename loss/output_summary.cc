@@ -51,17 +51,17 @@ std::string ExplainOutputChoice(const Ports& outputs) {
   const std::vector<bool> is_cache = FindCache(outputs);
   const int64_t cached = std::count(is_cache.begin(), is_cache.end(), true);
   if (cached > 0)
-    text += Text(
-        "\n", cached,
-        " of them look like a key/value cache, which training does not need. --no-cache drops it.");
+    text += Text("\n", cached,
+                 " of them look like a key/value cache, which training does not need. `--no-cache` "
+                 "drops it.");
   size_t best = 0;
   const auto suits = [&](size_t i) {
     return !is_cache[i] && IsFloat(outputs[i].type.dtype) &&
            !(outputs[i].type.shape && outputs[i].type.shape->empty());
   };
   while (best < outputs.size() && !suits(best)) ++best;
-  return Text(text, "\nSay which one the loss reads, for example: --loss-input ",
-              AsArgument(names[best % names.size()]));
+  return Text(text, "\nSay which one the loss reads, for example: `--loss-input ",
+              AsArgument(names[best % names.size()]), "`");
 }
 
 Value LastFloatsBefore(Value tensor) {
@@ -77,8 +77,8 @@ Value LastFloatsBefore(Value tensor) {
 
 std::string AdviseOnScoresBefore(Value tensor) {
   if (const Value scores = LastFloatsBefore(tensor)) {
-    return Text("Name the scores that lead to it, for example: --loss-input ",
-                AsArgument(scores.def()->name));
+    return Text("Name the scores that lead to it, for example: `--loss-input ",
+                AsArgument(scores.def()->name), "`");
   }
   return "No node before it computes floats, so nothing there can train. Start from another model.";
 }

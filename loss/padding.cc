@@ -202,17 +202,18 @@ bool Locate(Padding& padding, Value x, const Ints& axes, const Ports& inputs) {
 }
 
 absl::Status Unclear(Value x, const std::string& cause) {
-  return Refusal("cannot tell which positions of ", Describe(x), " are padding: ", cause,
-                 ". With --padding-mask, name a tensor of the model that is not zero at the real ",
-                 "positions, [batch, length], or that counts them, [batch]. If no batch will be ",
-                 "padded, give --padding-mask none.");
+  return Refusal(
+      "cannot tell which positions of ", Describe(x), " are padding: ", cause,
+      ". With `--padding-mask`, name a tensor of the model that is not zero at the real ",
+      "positions, [batch, length], or that counts them, [batch]. If no batch will be ",
+      "padded, give `--padding-mask none`.");
 }
 
 absl::StatusOr<Padding> NamedPadding(Value x, const Ints& axes, const ImportedModel& model,
                                      const std::string& name) {
   const auto found = model.values.find(name);
   if (found == model.values.end() || !found->second) {
-    return UnknownName("--padding-mask: the model has no tensor ", Quote(name), ".",
+    return UnknownName("`--padding-mask`: the model has no tensor ", Quote(name), ".",
                        DidYouMean(name, model.names()));
   }
   const Value value = found->second;

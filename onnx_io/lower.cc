@@ -49,7 +49,7 @@ class Lowering {
     if (const std::optional<Values> expanded = TryExpand(node)) return Run(*expanded, first_new);
     const std::string origin = node.generated ? Text(", made for ", Quote(node.name), ",") : "";
     arena_.Fail(Text(Describe(node), origin, " cannot be written in opset ", options_.opset, ": ",
-                     *obstacle, ". Raise --opset; above 21, that needs --target standard."));
+                     *obstacle, ". Raise `--opset`; above 21, that needs `--target standard`."));
     return std::nullopt;
   }
 

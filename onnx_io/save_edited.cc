@@ -180,7 +180,7 @@ absl::StatusOr<Pieces> SaveEdited(ModelFile& file, const NewElements& replaced,
   }
   Pieces content = Splicer(spliced, late_name).Write(file.mutable_proto());
   if (content.size() > std::numeric_limits<int32_t>::max())
-    return OverLimit("the model would exceed ONNX's limit of 2 GiB. Give --external-data.");
+    return OverLimit("the model would exceed ONNX's limit of 2 GiB. Give `--external-data`.");
   return content;
 }
 

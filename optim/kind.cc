@@ -31,7 +31,7 @@ absl::StatusOr<std::optional<Optimizer>> MakeOptimizer(const Options& options) {
   }
   if (!optimizer) return optimizer;
   if (options.target == Target::kOrt && !optimizer->ort_node) {
-    return Refusal("ONNX Runtime's training API has only AdamW and SGD. Use --target standard.");
+    return Refusal("ONNX Runtime's training API has only AdamW and SGD. Use `--target standard`.");
   }
   optimizer->clip_grad_norm = options.clip_grad_norm;
   optimizer->settings["clip_grad_norm"] =

@@ -23,10 +23,10 @@ std::string ArgumentsFor(const Phrases& names) {
   std::string text;
   for (const NameGroup& group : GroupNames(names)) {
     if (names.size() > kMostNames && group.members.size() > 1) {
-      text += Text(" ", Quote(group.pattern));
+      text += Text(" ", QuoteArgument(group.pattern));
       continue;
     }
-    for (const size_t member : group.members) text += Text(" ", Quote(names[member]));
+    for (const size_t member : group.members) text += Text(" ", QuoteArgument(names[member]));
   }
   return text;
 }
@@ -51,7 +51,7 @@ absl::Status CheckAbsent(const ExportRecord& record, const Selections& selection
   if (asked.empty()) return absl::OkStatus();
   return Refusal(
       "training cannot follow the module that was exported:", record.ExplainAbsence(asked[0]),
-      " Or train the rest: give --frozen", ArgumentsFor(asked), ".");
+      " Or train the rest: give `--frozen", ArgumentsFor(asked), "`.");
 }
 
 // Results that would train in the place of the parameters that they were computed from.
@@ -69,11 +69,11 @@ absl::Status CheckComputed(const ExportRecord& record, const Selections& selecti
   }
   if (results.empty()) return absl::OkStatus();
   std::string arguments;
-  for (const std::string& name : results) arguments += Text(" ", Quote(name));
+  for (const std::string& name : results) arguments += Text(" ", QuoteArgument(name));
   return Refusal("the export computed ", Some(labels),
                  " from parameters, and a step on such a result is no step on the parameter. ",
-                 record.how_not_to_fold, " Or train the rest: give --frozen", arguments,
-                 ". To train the results themselves, add those names to --requires-grad.");
+                 record.how_not_to_fold, " Or train the rest: give `--frozen", arguments,
+                 "`. To train the results themselves, add those names to `--requires-grad`.");
 }
 
 absl::Status CheckCacheBranch(const ExportRecord& record, const Values& trainable) {
@@ -112,7 +112,7 @@ absl::Status CheckExportLosses(const ExportRecord& record, const Selections& sel
       by_default && !unknown.empty()) {
     warnings.push_back(Text("tensors of unknown origin will train: ", Some(unknown),
                             ". The export may have folded them from buffers or constants; name any "
-                            "such with --frozen. ",
+                            "such with `--frozen`. ",
                             record.how_not_to_fold));
   }
   return absl::OkStatus();

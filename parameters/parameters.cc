@@ -161,8 +161,8 @@ class Chooser {
         return Refusal(record_.Label(source), " and ", record_.Label(copy),
                        " are equal, and the file does not tell whether they are one parameter. ",
                        record_.how_to_keep_batch_norm,
-                       " Or train them as one: give --requires-grad '*' ",
-                       Quote(source.def()->name), ".");
+                       " Or train them as one: give `--requires-grad '*' ",
+                       QuoteArgument(source.def()->name), "`.");
       }
       const auto is_copy = [&copy](Value value) { return Identical(value, copy); };
       const auto is_source = [&source](Value value) { return Identical(value, source); };
@@ -208,28 +208,28 @@ class Chooser {
     std::map<std::string, std::string> fixed;
     for (const Value value : chosen.trainable) {
       if (doubts_.contains(value.def()) && !named_.contains(value.def()))
-        training[doubts_.at(value.def())] += Text(" ", Quote(value.def()->name));
+        training[doubts_.at(value.def())] += Text(" ", QuoteArgument(value.def()->name));
     }
     for (const auto& [value, reason] : chosen.constants) {
       if (doubts_.contains(value.def()) && ChoosesByDefault(options_))
-        fixed[doubts_.at(value.def())] += Text(" ", Quote(value.def()->name));
+        fixed[doubts_.at(value.def())] += Text(" ", QuoteArgument(value.def()->name));
     }
     for (const auto& [doubt, names] : training) {
       warnings_.push_back(Text("some tensors will train that may be constants (", doubt,
-                               "). To keep them fixed, give --frozen", names, "."));
+                               "). To keep them fixed, give `--frozen", names, "`."));
     }
     for (const auto& [doubt, names] : fixed) {
       warnings_.push_back(Text("some tensors will not train that may be parameters (", doubt,
-                               "). To train them too, give --requires-grad '*'", names, "."));
+                               "). To train them too, give `--requires-grad '*'", names, "`."));
     }
   }
 
   absl::Status CheckTrainable(Value value, const ValueSet& named_frozen) const {
     const auto refuse = [&](const char* why) {
-      return Refusal("--requires-grad: ", Describe(value), why);
+      return Refusal("`--requires-grad`: ", Describe(value), why);
     };
     if (named_frozen.contains(value.def()))
-      return refuse(" is also named by --frozen. Take it out of one list.");
+      return refuse(" is also named by `--frozen`. Take it out of one list.");
     if (!IsFloat(value.dtype()) || !IsTensor(value.type()))
       return refuse(" cannot be trained, as it is no float tensor.");
     if (statistics_.contains(value.def())) {
@@ -247,7 +247,7 @@ class Chooser {
         !leniency_.input_buffers) {
       return refuse(
           " is an input, and ONNX Runtime's training API has gradients only for parameters. Use "
-          "--target standard.");
+          "`--target standard`.");
     }
     if (value.def()->baked)
       return refuse(" decides a shape or a branch of the model, so it must stay constant.");
@@ -256,18 +256,19 @@ class Chooser {
 
   absl::Status CheckReached(const Activity& activity, Value loss, const Values& candidates) const {
     const auto is_active = [&](Value value) { return activity.IsActive(value); };
-    const char* causes = " No gradient passes integers, comparisons, rounding or --stop-gradient.";
+    const char* causes =
+        " No gradient passes integers, comparisons, rounding or `--stop-gradient`.";
     Faults faults;
     for (const Value value : selections_.trainable.named) {
       if (is_active(value)) continue;
-      faults.Add(Refusal("--requires-grad: the loss does not depend differentiably on ",
-                         Describe(value), ".", causes, " Leave it out, or check --loss-input."));
+      faults.Add(Refusal("`--requires-grad`: the loss does not depend differentiably on ",
+                         Describe(value), ".", causes, " Leave it out, or check `--loss-input`."));
     }
     for (const Value value : candidates) {
       if (!fresh_.contains(value.def()) || named_.contains(value.def()) || is_active(value))
         continue;
       faults.Add(Refusal("the loss does not depend differentiably on the new ", Describe(value),
-                         ".", causes, " Check --loss-input."));
+                         ".", causes, " Check `--loss-input`."));
     }
     for (const Selection::Glob& glob : selections_.trainable.globs) {
       const auto is_accounted_for = [&](Value value) {
@@ -276,7 +277,7 @@ class Chooser {
       if (std::ranges::any_of(glob.matches, is_accounted_for)) continue;
       faults.Add(Refusal(glob.option, ": the loss depends on no parameter that ",
                          Quote(glob.pattern), " matches, such as ", Describe(glob.matches[0]), ".",
-                         causes, " Leave it out, or check --loss-input."));
+                         causes, " Leave it out, or check `--loss-input`."));
     }
     if (!faults.empty() || std::ranges::any_of(candidates, is_active)) return faults.status();
     std::string message =
@@ -300,10 +301,10 @@ class Chooser {
     }
     if (!candidates.empty()) {
       return Text("the loss (", loss.type(), ") depends on no parameter, such as ",
-                  Describe(candidates[0]), ".", causes, " Check --loss-input.");
+                  Describe(candidates[0]), ".", causes, " Check `--loss-input`.");
     }
     if (std::ranges::any_of(tensors_, [this](Value value) { return IsParameter(value); })) {
-      return "every parameter is --frozen. Freeze fewer.";
+      return "every parameter is `--frozen`. Freeze fewer.";
     }
     const std::vector<const Node*> nodes = AllNodes({loss});
     const auto takes_adapter = [](const Node* node) {
@@ -312,7 +313,7 @@ class Chooser {
     };
     if (std::ranges::any_of(nodes, takes_adapter))
       return "the model's weights are quantized to integers. To train adapters on them, give "
-             "--lora '*'.";
+             "`--lora '*'`.";
     std::vector<std::string> floats;
     for (const Value value : tensors_) {
       if (QuantizedRange(value.dtype()) && value.rank() > 1) {
@@ -327,8 +328,8 @@ class Chooser {
     }
     if (!floats.empty()) {
       return Text("the model's float tensors, such as ", QuoteAll(floats, 4),
-                  ", all look like constants. To train one all the same, give --requires-grad ",
-                  Quote(floats[0]), ".");
+                  ", all look like constants. To train one all the same, give `--requires-grad ",
+                  QuoteArgument(floats[0]), "`.");
     }
     const auto is_foreign = [](const Node* node) {
       return node->domain == "ai.onnx.ml" &&

@@ -227,7 +227,7 @@ absl::Status StopRecordedGradients(Arena& arena, const onnx::ModelProto& proto,
     return Refusal("the module calls detach() on an input of ",
                    QuoteAll({stops.unplaced.begin(), stops.unplaced.end()}, 3),
                    ", but the export no longer shows on which, or for which reader. Export with "
-                   "optimize=False, or name the tensor with --stop-gradient.");
+                   "optimize=False, or name the tensor with `--stop-gradient`.");
   }
   if (stops.inputs.empty() && stops.padding_rows.empty()) return absl::OkStatus();
   const auto hook = [&](const Node& node, const Node&) -> std::optional<Values> {

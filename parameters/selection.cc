@@ -71,7 +71,7 @@ class Selector {
       } else if (needs_parameter) {
         unmatched(Text(option, ": ", Quote(pattern), " matches only ", QuoteAll(passed_over, 3),
                        ", which are no parameters. Give an exact name to train a float tensor, or "
-                       "adapt a quantized one with --lora."));
+                       "adapt a quantized one with `--lora`."));
       }
     }
     return selection;
@@ -94,7 +94,7 @@ class Selector {
     if (std::string advice = DidYouMean(pattern, names) + absence; !advice.empty()) return advice;
     return names.empty() ? " The model has no float initializer."
                          : Text(" The model has ", QuoteAll(names, 4),
-                                "; --dry-run without this option lists its parameters.");
+                                "; `--dry-run` without this option lists its parameters.");
   }
 
   const ImportedModel& model_;
@@ -159,21 +159,21 @@ absl::StatusOr<Selections> Select(const ImportedModel& model, const ExportRecord
   Selections selections;
   if (options.requires_grad) {
     ASSIGN_OR_RETURN(selections.trainable,
-                     selector.Select("--requires-grad", *options.requires_grad, true, refuse));
+                     selector.Select("`--requires-grad`", *options.requires_grad, true, refuse));
     if (!leniency.no_parameters && faults.empty() && options.lora.empty() &&
         std::ranges::none_of(model.initializers, &Initializer::is_fresh) &&
         selections.trainable.named.empty() && selections.trainable.globs.empty()) {
       return Refusal(
-          "--requires-grad is an empty list, so there is nothing to train. Leave it out to train "
+          "`--requires-grad` is an empty list, so there is nothing to train. Leave it out to train "
           "all parameters.");
     }
   }
   ASSIGN_OR_RETURN(selections.frozen,
-                   selector.Select("--frozen", options.frozen, false, unknown_frozen));
+                   selector.Select("`--frozen`", options.frozen, false, unknown_frozen));
   std::erase_if(selections.frozen.named, [&](Value value) {
     if (value.def()->tensor != nullptr) return false;
-    unknown_frozen(Text("--frozen: ", Describe(value),
-                        " is no initializer. To keep gradients from it, use --stop-gradient."));
+    unknown_frozen(Text("`--frozen`: ", Describe(value),
+                        " is no initializer. To keep gradients from it, use `--stop-gradient`."));
     return true;
   });
   if (options.requires_grad) ListRepairedWeights(model, record, non_parameters, selections);

@@ -59,7 +59,7 @@ absl::StatusOr<Values> StopGradients(Arena& arena, const Values& roots, const Im
   for (const std::string& name : names) {
     const Values values = name.empty() ? Values() : Named(name, model, nodes);
     if (values.empty()) {
-      faults.Add(UnknownName("--stop-gradient: the model has no tensor ", Quote(name), ".",
+      faults.Add(UnknownName("`--stop-gradient`: the model has no tensor ", Quote(name), ".",
                              DidYouMean(name, model.names())));
     }
     for (const Value value : values) {

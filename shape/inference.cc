@@ -122,7 +122,7 @@ void Inference::Conflict(const Place& a, const Place& b, const char* requirement
   const Place q = {b.value, b.value.axis(b.axis)};
   Fail(Text("axis ", p.axis, " of ", Describe(p.value), " and axis ", q.axis, " of ",
             Describe(q.value), " must ", requirement, ". The size ", Source(p), "; the size ",
-            Source(q), ". Correct one of the two, or the --dim that pins it."));
+            Source(q), ". Correct one of the two, or the `--dim` that pins it."));
 }
 
 Dim Inference::Match(const Place& a, const Place& b) {

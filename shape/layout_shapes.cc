@@ -44,7 +44,7 @@ void ReshapeShape(Inference& n) {
   if (open != shape->end()) *open = n.x().has_rank() ? Remainder(n.x().shape(), *shape) : Dim();
   if (n.x().has_rank() && CountsDiffer(n.x().shape(), *shape)) {
     n.Fail(Text(Describe(n.x()), " cannot take the shape ", asked, " that ", Describe(n.x(1)),
-                " holds: the counts of elements differ. If the export fixed a size that --dim "
+                " holds: the counts of elements differ. If the export fixed a size that `--dim` "
                 "contradicts, export again with that axis dynamic."));
   }
 }

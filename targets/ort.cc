@@ -21,21 +21,22 @@ absl::Status CheckRuntimeLimits(const TrainingGraphs& graphs) {
     faults.Add(Refusal(
         "ONNX Runtime's training API trains only float32 parameters, but ", wrong_types[0],
         wrong_types.size() > 1 ? Text(" and ", wrong_types.size() - 1, " more are not") : " is not",
-        ". Export the model in float32, or use --target standard."));
+        ". Export the model in float32, or use `--target standard`."));
   }
   for (const Value statistic : graphs.parameters.statistics) {
     if (OrtCheckpointHolds(statistic.dtype())) continue;
     faults.Add(Refusal("ONNX Runtime's checkpoint cannot hold the running statistic ",
                        Describe(statistic),
-                       ". Export the model in float32, or use --target standard."));
+                       ". Export the model in float32, or use `--target standard`."));
   }
   for (const Ports* ports : {&graphs.training.inputs, &graphs.training.outputs}) {
     for (const Port& port : *ports) {
       if (port.name.ends_with("_grad") || port.name.ends_with(kOrtBufferSuffix) ||
           port.name.ends_with(kOrtAccumulatedSuffix)) {
-        faults.Add(Refusal(
-            "ONNX Runtime's training API takes the input or output ", Quote(port.name),
-            " for a gradient, because of how its name ends. Rename it, or use --target standard."));
+        faults.Add(Refusal("ONNX Runtime's training API takes the input or output ",
+                           Quote(port.name),
+                           " for a gradient, because of how its name ends. Rename it, or use "
+                           "`--target standard`."));
       }
     }
   }
@@ -75,9 +76,9 @@ absl::StatusOr<ArtifactModels> LayOutForOrt(Arena& arena, const TrainingGraphs& 
   RETURN_IF_ERROR(CheckRuntimeLimits(graphs));
   const Parameters& parameters = graphs.parameters;
   if (optimizer && optimizer->skips_nonfinite && !parameters.statistics.empty()) {
-    return Refusal("--skip-nonfinite cannot protect ", Describe(parameters.statistics[0]),
+    return Refusal("`--skip-nonfinite` cannot protect ", Describe(parameters.statistics[0]),
                    ", which ONNX Runtime's training API overwrites before any gradient is known. "
-                   "Use --target standard.");
+                   "Use `--target standard`.");
   }
   ArtifactModels models{graphs.training, graphs.evaluation};
   absl::flat_hash_map<const ValueDef*, Role> roles;

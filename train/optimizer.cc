@@ -139,10 +139,10 @@ absl::Status Optimizer::Step(double gradient_scale) {
   if (std::isfinite(norm)) ++progress().step;
   skipped_in_a_row_ = std::isfinite(norm) ? 0 : skipped_in_a_row_ + 1;
   if (skipped_in_a_row_ < kMostSkippedSteps) return absl::OkStatus();
-  return Refusal("the gradients of the last ", skipped_in_a_row_,
-                 " steps were not finite, so those ",
-                 "changed nothing. Check the data for NaN, and for labels or tokens out of range; ",
-                 "or go on from an earlier checkpoint with a lower learning rate or --loss-scale.");
+  return Refusal(
+      "the gradients of the last ", skipped_in_a_row_, " steps were not finite, so those ",
+      "changed nothing. Check the data for NaN, and for labels or tokens out of range; ",
+      "or go on from an earlier checkpoint with a lower learning rate or `--loss-scale`.");
 }
 
 absl::Status Optimizer::SetLearningRate(double rate) {

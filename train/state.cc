@@ -90,8 +90,8 @@ absl::Status State::Update(const std::string& name, const Buffer& value) {
   }
   if (parameter->is_ignored) {
     return Refusal("the training model holds ", Quote(name), " as a fixed weight, so a new value ",
-                   "would have no effect. Generate the artifacts with it in --requires-grad, or ",
-                   "with --target ort and it in --frozen.");
+                   "would have no effect. Generate the artifacts with it in `--requires-grad`, or ",
+                   "with `--target ort` and it in `--frozen`.");
   }
   if (!Fits(value.type(), parameter->data.type())) {
     return BadOption(Quote(name), " is ", parameter->data.type(), ", so it cannot take ",

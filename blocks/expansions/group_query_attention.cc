@@ -49,7 +49,7 @@ void CheckNode(const NodeView& n, NodeCheck& check) {
                        "sliding_window_cache", "k_quant_type", "v_quant_type",
                        "kv_cache_bit_width"})
       .That(n.Int("sliding_window_cache") == 0 || !n.x(kPastKey),
-            "its sliding_window_cache is not supported. To train without one, give --no-cache")
+            "its sliding_window_cache is not supported. To train without one, give `--no-cache`")
       .OneOf("k_quant_type", {"NONE"})
       .OneOf("v_quant_type", {"NONE"})
       .Positive("num_heads")

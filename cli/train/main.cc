@@ -18,6 +18,7 @@
 #include "find_runtime.h"
 #include "flags.h"
 #include "onnxgrad/manifest.h"
+#include "onnxgrad/messages.h"
 #include "onnxgrad/train.h"
 
 namespace onnxgrad::cli {
@@ -195,7 +196,8 @@ class Run {
     RETURN_IF_ERROR(
         Check(OnnxgradSetLearningRate(session_, request_.learning_rate.value_or(rate))));
     ASSIGN_OR_RETURN(const auto warnings, List(OnnxgradGetWarning, session_));
-    for (const std::string& warning : warnings) std::cerr << "warning: " << warning << '\n';
+    for (const std::string& warning : warnings)
+      std::cerr << "warning: " << SpellOptions(warning) << '\n';
     ASSIGN_OR_RETURN(const auto outputs,
                      List(OnnxgradGetOutputName, session_, kOnnxgradTrainingModel));
     if (outputs.empty()) return Refusal("the training model has no loss. Give it a --loss.");
@@ -439,7 +441,7 @@ ExitCode Main(int argc, char** argv) {
     return run.Train();
   });
   if (status.ok()) return !WasInterrupted() ? ExitCode::kDone : ExitCode::kInterrupted;
-  std::cerr << "error: " << status.message() << '\n';
+  std::cerr << "error: " << SpellOptions(std::string(status.message())) << '\n';
   return ExitCode::kFailed;
 }
 

@@ -11,18 +11,18 @@ namespace {
 absl::StatusOr<Value> Contrastive(const LossContext& context) {
   const Value given =
       ExamplesFirst(context.prediction(), ExampleAxis(context.prediction(), context.inputs));
-  if (context.given.size() > 1) return BadOption("--loss contrastive reads one --loss-input.");
+  if (context.given.size() > 1) return BadOption("`--loss contrastive` reads one `--loss-input`.");
   if (!given.has_rank() || given.rank() < 2 || given.dim(0).constant().value_or(0) % 2 != 0) {
     return Refusal(
-        "--loss contrastive needs a vector for each of an even number of rows, but gets ",
-        Describe(given), ". If the batch is fixed, give --free-batch.");
+        "`--loss contrastive` needs a vector for each of an even number of rows, but gets ",
+        Describe(given), ". If the batch is fixed, give `--free-batch`.");
   }
   ASSIGN_OR_RETURN(const Pooling pooling, ChoosePooling(given, context.model, context.options));
   if (pooling.padding) context.settings.merge(SettingsOf(*pooling.padding));
   const Value x = Pooled(given, pooling);
   if (x.rank() != 2) {
-    return Refusal("--loss contrastive needs one vector for each row, but gets ", Describe(given),
-                   ". Give --pool mean.");
+    return Refusal("`--loss contrastive` needs one vector for each row, but gets ", Describe(given),
+                   ". Give `--pool mean`.");
   }
   const double temperature = context.options.temperature.value_or(0.05);
   context.settings["temperature"] = temperature;

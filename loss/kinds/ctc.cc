@@ -75,11 +75,11 @@ absl::StatusOr<Value> Ctc(const LossContext& context) {
   const Value given = context.prediction();
   const int64_t blank = options.blank.value_or(0);
   if (!given.has_rank() || given.rank() != 3) {
-    return Refusal("--loss ctc needs scores [batch, time, classes], but gets ", Describe(given),
-                   ". Choose another --loss or --loss-input.");
+    return Refusal("`--loss ctc` needs scores [batch, time, classes], but gets ", Describe(given),
+                   ". Choose another `--loss` or `--loss-input`.");
   }
   if (AtMost(given.dim(2), blank))
-    return Refusal("--blank ", blank, " is none of the classes of ", Describe(given), ".");
+    return Refusal("`--blank ", blank, "` is none of the classes of ", Describe(given), ".");
   const int64_t example_axis = ExampleAxis(given, context.inputs);
   const auto labels_for = [example_axis](const Type& scores) {
     return TensorType(DType::kInt64, Shape{scores.shape.value_or(Shape(2))[example_axis], Dim()});

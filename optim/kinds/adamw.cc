@@ -53,7 +53,7 @@ absl::StatusOr<Optimizer> MakeAdamW(const Options& options) {
   const bool as_torch = options.adamw_mode == AdamWMode::kTorch;
   if (as_torch && options.bias_correction == false) {
     // ONNX Runtime's kernel has no such variant.
-    return BadOption("bias_correction=false applies only with --adamw-mode onnxblock.");
+    return BadOption("bias_correction=false applies only with `--adamw-mode onnxblock`.");
   }
   const AdamWOptions usual;
   const AdamWOptions o = {

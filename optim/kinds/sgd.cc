@@ -20,7 +20,8 @@ absl::StatusOr<Optimizer> MakeSgd(const Options& options) {
   const double decay = options.weight_decay.value_or(0);
   if (options.target == Target::kOrt && (momentum != 0 || decay != 0)) {
     return Refusal("the SGD of ONNX Runtime's training API has no ",
-                   momentum != 0 ? "--momentum" : "--weight-decay", ". Use --target standard.");
+                   momentum != 0 ? "`--momentum`" : "`--weight-decay`",
+                   ". Use `--target standard`.");
   }
   const auto initial_state = [momentum](Value p) {
     return momentum == 0 ? OptimizerState() : OptimizerState{{"momentum", ZerosLike(p)}};

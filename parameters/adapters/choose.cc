@@ -54,7 +54,7 @@ class Matcher {
   absl::StatusOr<Match> AllLinear() const {
     const Indices inner = Where(&AdapterSite::is_inner_linear);
     if (!inner.empty()) return Match{inner, /*by_module=*/true};
-    return UnknownName("--lora: ", kAllLinear,
+    return UnknownName("`--lora`: ", kAllLinear,
                        " finds no weight matrix of a product but the output head.", Choices());
   }
 
@@ -114,10 +114,10 @@ class Matcher {
     const std::string advice = std::ranges::any_of(names, is_inside)
                                    ? Text(" A pattern covers a whole name: try ", Quote(glob), ".")
                                    : record_.ExplainAbsence(pattern) + DidYouMean(pattern, names);
-    return UnknownName("--lora: ", Quote(pattern), " matches no weight matrix of a MatMul or Gemm",
-                       others.empty() ? "" : Text(", only ", QuoteAll(others, 3)),
-                       ". Nor does it match an embedding or a Conv without groups.", advice,
-                       Choices());
+    return UnknownName(
+        "`--lora`: ", Quote(pattern), " matches no weight matrix of a MatMul or Gemm",
+        others.empty() ? "" : Text(", only ", QuoteAll(others, 3)),
+        ". Nor does it match an embedding or a Conv without groups.", advice, Choices());
   }
 
   const ImportedModel& model_;
@@ -136,7 +136,7 @@ void WarnOfTiedHead(const std::vector<AdapterSite>& sites, const std::string& pa
     return;
   warnings.push_back(Text(Quote(pattern),
                           " adapts the head that is tied to an embedding. To adapt ",
-                          "the embedding, give --lora ", AsArgument(table.module), "."));
+                          "the embedding, give `--lora ", AsArgument(table.module), "`."));
 }
 
 // Makes a matrix of an adapter one of the model's initializers.
@@ -145,12 +145,12 @@ absl::Status Enrol(Value matrix, const AdapterSite& site, ImportedModel& model,
   const Value weight = site.weight();
   const std::string& name = matrix.def()->name;
   if (!model.values.emplace(name, matrix).second) {
-    return Refusal("--lora: the model has a tensor ", Quote(name),
-                   " already. If that is an adapter, train it with --requires-grad; if not, "
+    return Refusal("`--lora`: the model has a tensor ", Quote(name),
+                   " already. If that is an adapter, train it with `--requires-grad`; if not, "
                    "rename it.");
   }
   if (!ByteSize(matrix.dtype(), matrix.def()->tensor->dims))
-    return OverLimit("--lora: the adapter ", Describe(matrix), " is too large.");
+    return OverLimit("`--lora`: the adapter ", Describe(matrix), " is too large.");
   model.initializers.push_back({matrix});
   Provenance provenance{.is_parameter = true, .adapted = weight};
   const std::string original =
@@ -206,7 +206,7 @@ absl::StatusOr<std::vector<Selection::Glob>> AdaptModel(Arena& arena, ImportedMo
   if (options.lora.empty()) return globs;
   const auto is_name = [&](const std::string& name) { return model.values.contains(name); };
   ASSIGN_OR_RETURN(const std::vector<std::string> patterns, ReadPatterns(options.lora, is_name));
-  if (patterns.empty()) return Refusal("--lora is an empty list. Name the weights to adapt.");
+  if (patterns.empty()) return Refusal("`--lora` is an empty list. Name the weights to adapt.");
 
   const std::vector<AdapterSite> sites = FindAdapterSites(model, record);
   const Matcher matcher(model, record, sites);
@@ -222,7 +222,7 @@ absl::StatusOr<std::vector<Selection::Glob>> AdaptModel(Arena& arena, ImportedMo
       globs_of_site[index].push_back(globs.size());
       if (match.by_module) chosen_modules.insert(sites[index].module);
     }
-    globs.push_back({.option = "--lora", .pattern = pattern});
+    globs.push_back({.option = "`--lora`", .pattern = pattern});
   }
   RETURN_IF_ERROR(faults.status());
 

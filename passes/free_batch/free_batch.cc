@@ -49,7 +49,7 @@ absl::StatusOr<Batch> FreeInputs(onnx::GraphProto& graph) {
     batch.inputs.insert(input.name());
   }
   if (batch.input.empty())
-    return Refusal("--free-batch: no input declares a first axis, so no batch size is fixed.");
+    return Refusal("`--free-batch`: no input declares a first axis, so no batch size is fixed.");
   ForEachGraph(graph, [](onnx::GraphProto& each, auto) {
     std::set<std::string> weights;
     for (const onnx::TensorProto& weight : each.initializer()) weights.insert(weight.name());
@@ -235,16 +235,16 @@ absl::Status FreeBatch(const ModelFile::Ptr& file, const std::string& head_input
   ASSIGN_OR_RETURN(const Batch batch, FreeInputs(*model.mutable_graph()));
   const char* remedy = batch.was_fixed
                            ? "Export the model with a dynamic batch axis, or leave out "
-                             "--free-batch and accumulate gradients over single batches."
-                           : "The model declares no fixed batch, so leave out --free-batch.";
+                             "`--free-batch` and accumulate gradients over single batches."
+                           : "The model declares no fixed batch, so leave out `--free-batch`.";
   Reader reader(file, batch);
   const absl::StatusOr<ImportedModel> read = reader.Read();
-  if (!read.ok()) return Refusal("--free-batch: ", read.status().message(), "\n", remedy);
+  if (!read.ok()) return Refusal("`--free-batch`: ", read.status().message(), "\n", remedy);
 
   for (int i = 0; i < std::ssize(read->outputs); ++i) {
     const Value output = read->outputs[i].value;
     if (const Node* culprit = reader.tracker().Culprit(output)) {
-      return Refusal("--free-batch: ", Describe(*culprit),
+      return Refusal("`--free-batch`: ", Describe(*culprit),
                      " cannot be shown to keep the examples of a batch apart. ", remedy);
     }
     const Examples* examples = reader.tracker().Find(output);

@@ -1,6 +1,7 @@
 // The module's entry point, its errors, and the plain types of onnxgrad/types.h.
 
 #include "bindings.h"
+#include "onnxgrad/messages.h"
 #include "onnxgrad/types.h"
 
 namespace onnxgrad::python {
@@ -34,9 +35,12 @@ py::str Decode(const std::string& text) {
 }
 
 py::list Reworded(const std::vector<std::string>& messages) {
-  const py::object reword = py::module_::import("onnxgrad._wording").attr("reword");
+  const py::object spell_option = py::module_::import("onnxgrad._arguments").attr("spell_option");
+  const auto spell = [&](const std::string& option) {
+    return spell_option(Decode(option)).cast<std::string>();
+  };
   py::list reworded;
-  for (const std::string& message : messages) reworded.append(reword(Decode(message)));
+  for (const std::string& message : messages) reworded.append(Decode(SpellOptions(message, spell)));
   return reworded;
 }
 

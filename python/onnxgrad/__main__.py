@@ -9,14 +9,14 @@ import warnings
 from collections.abc import Sequence
 
 import onnxgrad
-from onnxgrad import _export_command, _inspect_command, _shapes_command, _wording
+from onnxgrad import _arguments, _export_command, _inspect_command, _shapes_command
 from onnxgrad.checking import _commands
 from onnxgrad.errors import Error, OptionError
 from onnxgrad.finetuning import command as _finetune_command
 
 
 def _run(parsed: argparse.Namespace) -> None:
-    _wording.keeps_flags.set(True)
+    _arguments.spells_flags.set(True)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
         parsed.run(parsed)

@@ -1,7 +1,9 @@
-"""Converts Python arguments for the library, which checks their values."""
+"""Converts Python arguments for the library, which checks their values, and names them."""
 
+import contextvars
 import os
 import reprlib
+import shlex
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TypeVar
@@ -9,10 +11,35 @@ from typing import TypeVar
 import onnx
 from google.protobuf.message import EncodeError
 
+from onnxgrad import _core
 from onnxgrad.errors import LimitError, OptionError, OptionTypeError
 
 StrPath = str | os.PathLike[str]
 T = TypeVar("T")
+
+# The `onnxgrad` command sets this, since its users type flags.
+spells_flags = contextvars.ContextVar("spells_flags", default=False)
+
+_KEYWORDS = {flag: name for name, flags in _core.FLAGS.items() for flag in flags.split(",")}
+_KEYWORDS |= {"--output-name": "output_names", "--external-data": "external_data"}
+_KEYWORDS |= {"--model": "model", "--format": "format"}
+
+
+def spell_option(option: str) -> str:
+    """Turns an option that a message refers to, such as "--loss mse", into "loss='mse'"."""
+    flag, *values = shlex.split(option)
+    if spells_flags.get() or flag not in _KEYWORDS:
+        return option
+    name = _KEYWORDS[flag]
+    if not values:
+        is_switch = name == "external_data" or getattr(_core.Options(), name, None) is False
+        return f"{name}=True" if is_switch else name
+    if name in _core.LIST_OPTIONS:
+        return f"{name}={values!r}"
+    if name == "dim":
+        pairs = (value.rpartition("=") for value in values)
+        return "dim={" + ", ".join(f"{label!r}: {size}" for label, _, size in pairs) + "}"
+    return f"{name}={values[0] if values[0].lstrip('-').isdigit() else repr(values[0])}"
 
 
 def wrong_type(name: str, expected: str, value: object) -> OptionTypeError:

@@ -3,6 +3,7 @@
 import re
 import shlex
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from small_models import mlp
 from support import build_model, normal
 
 from onnxgrad import artifacts, errors
+from onnxgrad._arguments import spell_option
 
 
 def model_of(nodes, outputs="float[n, 4] y", inputs="float[n, 4] x", **weights):
@@ -100,3 +102,35 @@ def test_in_python(model, keywords, tmp_path):
         report = artifacts.generate_artifacts(model, **keywords | eval(f"dict({remedy})"))
     assert report.files
     assert not any(remedy in warning for warning in report.warnings)
+
+
+@pytest.mark.parametrize("name", ["--frozen", "a --lora b", "`--frozen`", "x` `-o", "it's `y`"])
+def test_a_name_that_looks_like_an_option_stays_a_name(name, tmp_path):
+    outputs = f'float[n, 4] "{name}", float[n, 4] z'
+    model = model_of(f'"{name}" = MatMul(x, W)  z = Neg(x)', outputs)
+    shown = name.replace("`-", r"\x60-")
+    with pytest.raises(errors.Error) as raised:
+        artifacts.generate_artifacts(model, loss="mse", artifact_directory=tmp_path)
+    assert f"  {shown}  " in str(raised.value)
+    assert f"example: loss_input_names={[shown]!r}" in str(raised.value)
+    message = run_cli_on(model, tmp_path, "--loss", "mse").stderr
+    assert shlex.split(message.partition("example: ")[2]) == ["--loss-input", shown]
+
+
+def test_the_library_names_flags_only_as_references_that_python_can_spell():
+    root = Path(__file__).parents[2]
+    # These write command lines, and reports as the commands print them.
+    exempt = {"inspect.cc", "inspection_text.cc", "summary.cc"}
+    parts = re.findall(r"onnxgrad_add_part\((\w+)", (root / "CMakeLists.txt").read_text())
+    texts = [
+        text
+        for part in [*parts, "c_api"]
+        for path in (root / part).rglob("*.cc")
+        if path.name not in exempt
+        for text in re.findall(r'"(?:\\.|[^"\\\n])*"', path.read_text().replace("'\"'", ""))
+        if "-artifacts --" not in text
+    ]
+    flags = re.findall(r"(.)(--[a-z][a-z-]+)", "".join(texts))
+    assert len(flags) > 100
+    assert not [flag for before, flag in flags if before != "`"]
+    assert not [flag for _, flag in flags if spell_option(flag) == flag]
