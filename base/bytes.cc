@@ -126,6 +126,11 @@ absl::StatusOr<uint64_t> Bytes::Hash() const {
   return hash;
 }
 
+WideHash WideHashOf(std::string_view bytes) {
+  const XXH128_hash_t hash = XXH3_128bits(bytes.data(), bytes.size());
+  return {hash.low64, hash.high64};
+}
+
 void Pieces::Append(Bytes bytes) {
   size_ += bytes.size();
   if (bytes.size() > 0) pieces_.push_back(std::move(bytes));

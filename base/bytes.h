@@ -8,6 +8,8 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -56,6 +58,10 @@ class Bytes {
   uint64_t offset_ = 0;
   uint64_t size_ = 0;
 };
+
+// XXH3 with 128 bits: wide enough to stand for the bytes among billions of others.
+using WideHash = std::pair<uint64_t, uint64_t>;
+WideHash WideHashOf(std::string_view bytes);
 
 // The content of a file that is yet to be written. Its size is known without reading any weight.
 class Pieces {

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstdlib>
 #include <system_error>
 
 namespace onnxgrad {
@@ -34,6 +35,17 @@ File File::OpenFolder(const std::filesystem::path& path) {
 
 File File::CreateNew(const std::filesystem::path& path) {
   return File(open(path.c_str(), O_WRONLY | O_CLOEXEC | O_CREAT | O_EXCL, 0666));
+}
+
+File File::CreateUnnamed(const std::filesystem::path& folder) {
+#ifdef O_TMPFILE
+  if (File file(open(folder.c_str(), O_RDWR | O_CLOEXEC | O_TMPFILE | O_EXCL, 0600)); file)
+    return file;
+#endif
+  std::string name = folder / "onnxgrad-XXXXXX";
+  File file(mkostemp(name.data(), O_CLOEXEC));
+  if (file) unlink(name.c_str());
+  return file;
 }
 
 File& File::operator=(File&& other) noexcept {
@@ -93,6 +105,11 @@ bool File::TryLock() const {
 }
 
 std::string SystemError() { return std::generic_category().message(errno); }
+
+std::filesystem::path ScratchFolder() {
+  const char* const chosen = std::getenv("TMPDIR");
+  return chosen != nullptr && *chosen != '\0' ? chosen : "/var/tmp";
+}
 
 bool MayWriteInto(const std::filesystem::path& folder) {
   return access(folder.c_str(), W_OK | X_OK) == 0;

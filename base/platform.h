@@ -32,6 +32,9 @@ class File {
   static File OpenFolder(const std::filesystem::path& path);
   static File CreateNew(const std::filesystem::path& path);
 
+  // For writing and reading. It has no name, so it goes with the process, however that ends.
+  static File CreateUnnamed(const std::filesystem::path& folder);
+
   File() = default;
   File(File&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
   File& operator=(File&& other) noexcept;
@@ -68,6 +71,9 @@ class File {
 
 // What the last failed system call reported.
 std::string SystemError();
+
+// For large temporary files: $TMPDIR, or else a folder that by convention is not held in memory.
+std::filesystem::path ScratchFolder();
 
 bool MayWriteInto(const std::filesystem::path& folder);
 

@@ -15,11 +15,23 @@ inline constexpr char kSafetensorsFile[] = "checkpoint.safetensors";
 inline constexpr char kExportPlanFile[] = "export_plan.json";
 inline constexpr char kExportDataFile[] = "export_plan.data";
 
-inline constexpr const char* kAllArtifactFiles[] = {
-    "training_model.onnx", "eval_model.onnx",  "optimizer_model.onnx",  "step_model.onnx",
-    kWeightsFile,          kOrtCheckpointFile, kOrtCheckpointDataFile,  kNominalCheckpointFile,
-    kSafetensorsFile,      kManifestFile,      "prediction_model.onnx", kExportPlanFile,
-    kExportDataFile};
+inline constexpr const char* kAllArtifactFiles[] = {"training_model.onnx",
+                                                    "eval_model.onnx",
+                                                    "optimizer_model.onnx",
+                                                    "step_model.onnx",
+                                                    kWeightsFile,
+                                                    kOrtCheckpointFile,
+                                                    kOrtCheckpointDataFile,
+                                                    kNominalCheckpointFile,
+                                                    kSafetensorsFile,
+                                                    kManifestFile,
+                                                    "prediction_model.onnx",
+                                                    kExportPlanFile,
+                                                    kExportDataFile,
+                                                    "features_model.onnx",
+                                                    "training_from_features_model.onnx",
+                                                    "eval_from_features_model.onnx",
+                                                    "prediction_from_features_model.onnx"};
 
 }  // namespace onnxgrad
 

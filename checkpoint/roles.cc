@@ -20,8 +20,8 @@ constexpr std::array kRoleNames = {
     "gradient",        "input_gradient", "learning_rate",    "step",
     "optimizer_state", "next_parameter", "next_statistic",   "next_optimizer_state",
     "gradient_buffer", "reset_flag",     "accumulated_flag", "updated_flag",
-    "gradient_norm"};
-static_assert(kRoleNames.size() == static_cast<size_t>(Role::kGradientNorm) + 1);
+    "gradient_norm",   "feature"};
+static_assert(kRoleNames.size() == static_cast<size_t>(Role::kFeature) + 1);
 
 Json ToJson(const std::vector<PortInfo>& ports) {
   Json json = Json::object();

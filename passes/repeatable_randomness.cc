@@ -6,6 +6,7 @@
 #include "blocks/indexing.h"
 #include "blocks/nodes.h"
 #include "ir/rewrite.h"
+#include "onnxgrad/runtime.h"
 
 namespace onnxgrad {
 namespace {

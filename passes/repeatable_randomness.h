@@ -12,11 +12,7 @@ namespace onnxgrad {
 // the main graph draws in every run.
 Values MakeRandomnessRepeatable(Arena& arena, const Values& roots);
 
-// An initializer int64[2] that a driver overrides, as train/noise.h tells: its seed and its count
-// of train steps, each below 2^32. With its own values, the graph draws a seed.
-inline constexpr char kNoiseInput[] = "onnxgrad.noise_key";
-
-// Makes the random numbers of a lowered main graph follow from kNoiseInput.
+// Makes the random numbers of a lowered main graph follow from kNoiseInput of onnxgrad/runtime.h.
 Values SeedRandomness(Arena& arena, const Values& roots);
 
 }  // namespace onnxgrad

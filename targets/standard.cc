@@ -7,7 +7,6 @@
 #include "onnxgrad/runtime.h"
 #include "optim/loss_scale.h"
 #include "optim/update.h"
-#include "passes/repeatable_randomness.h"
 #include "targets/layout.h"
 
 namespace onnxgrad {

@@ -37,6 +37,7 @@ enum class Role : uint8_t {
   kAccumulatedFlag,
   kUpdatedFlag,
   kGradientNorm,
+  kFeature,
 };
 
 // As the manifest spells it: "next_parameter".

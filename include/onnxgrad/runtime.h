@@ -38,6 +38,17 @@ inline constexpr char kWeigherKey[] = "onnxgrad.weigher";
 inline constexpr char kWeigherOutput[] = "output";
 inline constexpr char kNoiseKey[] = "onnxgrad.noise";
 
+// That initializer: an int64[2] which a driver overrides with its seed and its count of train
+// steps, each below 2^32. With the initializer's own values, the graph draws a seed.
+inline constexpr char kNoiseInput[] = "onnxgrad.noise_key";
+
+// A set whose frozen part is worth caching has further models. The first computes that part's
+// results, the features. The others are named as the usual ones with this suffix, and take the
+// features as further inputs. The key is in the first's metadata_props; see docs/artifacts.md.
+inline constexpr char kFeaturesModel[] = "features";
+inline constexpr char kFromFeatures[] = "_from_features";
+inline constexpr char kFeatureLayoutKey[] = "onnxgrad.features";
+
 // A key in each model's metadata_props, whose value is the same for the models of one set.
 inline constexpr char kSetKey[] = "onnxgrad.set";
 
