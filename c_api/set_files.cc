@@ -5,6 +5,7 @@
 
 #include "checkpoint/file_names.h"
 #include "checkpoint/manifest.h"
+#include "checkpoint/model_metadata.h"
 #include "checkpoint/original_path.h"
 #include "train/noise.h"
 
@@ -127,14 +128,11 @@ absl::StatusOr<Owned<OrtSession>> SetFiles::Load(const Runtime& runtime,
                         model.size(), options);
   };
   ASSIGN_OR_RETURN(const Bytes bytes, Read(file));
-  std::optional<std::string> seeded;
-  if (file == manifest_.models.at("training").file) {
-    ASSIGN_OR_RETURN(const std::string model, bytes.Read());
-    seeded = WithNoiseInput(model);
-  }
+  const bool has_noise = MetadataOf(bytes, "").value_or(ModelMetadata()).contains(kNoiseKey);
   absl::StatusOr<Owned<OrtSession>> session;
-  if (seeded) {
-    session = from_memory(*seeded);
+  if (has_noise) {
+    ASSIGN_OR_RETURN(const std::string model, bytes.Read());
+    session = from_memory(model + NoiseInputAddendum());
   } else if (buffers_.empty()) {
     session = runtime.Make(api.ReleaseSession, api.CreateSession, runtime.env(),
                            bytes.path().c_str(), options);
@@ -145,7 +143,7 @@ absl::StatusOr<Owned<OrtSession>> SetFiles::Load(const Runtime& runtime,
   return absl::AbortedError(
       Text("onnxruntime cannot load ", Quote(file), ": ", session.status().message(),
            "\nIf the set is damaged, copy it again. Register custom operators in the options.",
-           seeded ? " A model with noise or Dropout needs onnxruntime 1.21 or later." : ""));
+           has_noise ? " A model with noise or Dropout needs onnxruntime 1.21 or later." : ""));
 }
 
 }  // namespace onnxgrad::train

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "blocks/expansions/expansions.h"
+#include "checkpoint/model_metadata.h"
 #include "ir/rewrite.h"
 #include "ir/schema.h"
 #include "onnx_io/lower.h"
@@ -123,8 +124,8 @@ absl::StatusOr<std::optional<ConvertedModel>> ConvertToStandard(
 absl::StatusOr<Metadata> ReadMetadata(const std::filesystem::path& path) {
   Metadata metadata;
   RETURN_IF_ERROR(Guarded([&]() -> absl::Status {
-    ASSIGN_OR_RETURN(const ModelFile::Ptr file, ModelFile::Open(path));
-    metadata = file->metadata();
+    ASSIGN_OR_RETURN(const Bytes file, Bytes::OfFile(path));
+    ASSIGN_OR_RETURN(metadata, MetadataOf(file, Quote(path)));
     return absl::OkStatus();
   }));
   return metadata;

@@ -87,7 +87,7 @@ SaveOptions WithRoles(SaveOptions options, const Model& model) {
     if (weight.def()->name == kNoiseInput) options.metadata[kNoiseKey] = kNoiseInput;
   }
   if (std::ranges::count(model.outputs, Role::kGradient, &Port::role) == 0 &&
-      model.name != "training")
+      std::ranges::count(model.outputs, Role::kAccumulatedFlag, &Port::role) == 0)
     options.metadata.erase(kWeigherKey);
   return options;
 }

@@ -4,19 +4,29 @@
 #ifndef ONNXGRAD_TRAIN_NOISE_H_
 #define ONNXGRAD_TRAIN_NOISE_H_
 
-#include <optional>
 #include <string>
-#include <string_view>
+
+#include "onnxgrad/runtime.h"
 
 namespace onnxgrad::train {
 
-// The serialized model with that further input, unless it has no noise.
-inline std::optional<std::string> WithNoiseInput(std::string_view model) {
-  constexpr char kName[] = "onnxgrad.noise_key";
-  if (model.find(kName) == std::string_view::npos) return std::nullopt;
-  // Protobuf merges messages that follow each other. This one is `graph { input: int64[2] }`.
-  return std::string(model) + "\x3a\x22\x5a\x20\x0a\x12" + kName +
-         "\x12\x0a\x0a\x08\x08\x07\x12\x04\x0a\x02\x08\x02";
+// Protobuf merges messages that follow each other. So a serialized model gains that input when
+// these bytes are appended: `graph { input { name: kNoiseInput, type: int64[2] } }`.
+inline std::string NoiseInputAddendum() {
+  // The numbers are those of onnx.proto. Each tag, length and number here takes one byte.
+  const auto number = [](int field, int value) {
+    return std::string{static_cast<char>(field * 8), static_cast<char>(value)};
+  };
+  const auto message = [](int field, const std::string& content) {
+    return std::string{static_cast<char>(field * 8 + 2), static_cast<char>(content.size())} +
+           content;
+  };
+  constexpr int kInt64 = 7;
+  const std::string shape = message(/*dim*/ 1, number(/*dim_value*/ 1, 2));
+  const std::string tensor = number(/*elem_type*/ 1, kInt64) + message(/*shape*/ 2, shape);
+  const std::string type = message(/*tensor_type*/ 1, tensor);
+  const std::string input = message(/*name*/ 1, kNoiseInput) + message(/*type*/ 2, type);
+  return message(/*graph*/ 7, message(/*input*/ 11, input));
 }
 
 }  // namespace onnxgrad::train

@@ -8,6 +8,7 @@
 #include "base/dim.h"
 #include "base/dtype.h"
 #include "base/status.h"
+#include "checkpoint/model_metadata.h"
 #include "onnxgrad/runtime.h"
 #include "train/ports.h"
 
@@ -167,10 +168,7 @@ absl::Status Session::TrainStep(Batch& batch) {
 absl::Status Session::CheckSameSet(const std::string& kind, const Model& model) const {
   ASSIGN_OR_RETURN(const std::string own, training_.model->Metadata(kSetKey));
   ASSIGN_OR_RETURN(const std::string other, model.Metadata(kSetKey));
-  if (own.empty() || other.empty() || own == other) return absl::OkStatus();
-  return Refusal(
-      "the ", kind,
-      " model is of another set than the training model. Copy or generate the whole set again.");
+  return onnxgrad::CheckSameSet(kind, other, own);
 }
 
 absl::StatusOr<const Signature*> Session::SignatureOf(const std::string& kind) {

@@ -72,6 +72,11 @@ void AddFlags(CLI::App& app, TrainRequest& request) {
               return absl::SimpleAtoi(text, &request.shuffle.emplace());
             })
       ->type_name("SEED");
+  AddNumber(app, "--seed", "a whole number",
+            "Of noise and Dropout (default: the checkpoint's, or else 0)",
+            [&request](const std::string& text) {
+              return absl::SimpleAtoi(text, &request.seed.emplace());
+            });
   AddCount(app, "--save-every", request.save_every,
            "Also writes the checkpoint after each N updates");
   AddCount(app, "--threads", request.threads, "Default: one for each core");

@@ -31,6 +31,7 @@ struct TrainRequest {
   int32_t threads = 0;
   std::optional<float> learning_rate;
   std::optional<uint64_t> shuffle;
+  std::optional<int64_t> seed;
 };
 
 // Gives nothing where it has printed all there is to say: the help or the version.

@@ -67,11 +67,6 @@ void BindTrainedModels(py::module_& module) {
                              [](const ExportReport& self) { return Reworded(self.warnings); });
   module.def("convert_to_standard", &Convert, py::arg("model"), py::arg("trainable"),
              py::arg("predicts") = false);
-  module.def("read_metadata", [](const fs::path& path, const std::string& key) {
-    auto metadata = ReadMetadata(path);
-    if (!metadata.ok()) Raise(metadata.status());
-    return Decode((*metadata)[key]);
-  });
   module.def("export_model", &Export);
 }
 

@@ -6,6 +6,8 @@
 #include <cstring>
 
 #include "bindings.h"
+#include "checkpoint/model_metadata.h"
+#include "onnxgrad/convert.h"
 #include "train/noise.h"
 #include "train/optimizer.h"
 #include "train/ports.h"
@@ -167,6 +169,21 @@ void BindState(py::module_& module) {
       });
 }
 
+void BindModelFiles(py::module_& module) {
+  using Source = std::variant<py::bytes, std::filesystem::path>;
+  module.def("read_metadata", [](const Source& model, const std::string& key) {
+    const auto* content = std::get_if<py::bytes>(&model);
+    return Decode(Checked(content != nullptr ? MetadataOf(Bytes(*content), "the model")
+                                             : ReadMetadata(std::get<1>(model)))[key]);
+  });
+  module.def("check_same_set",
+             [](const std::string& kind, const std::string& set, const std::string& training_set) {
+               Check(CheckSameSet(kind, set, training_set));
+             });
+  module.attr("NOISE_KEY") = std::string(kNoiseKey);
+  module.attr("NOISE_INPUT_ADDENDUM") = py::bytes(train::NoiseInputAddendum());
+}
+
 void BindSession(py::module_& module) {
   py::class_<Session>(module, "Session")
       .def(py::init([](py::object backend, std::shared_ptr<State> state) {
@@ -203,10 +220,6 @@ void BindSession(py::module_& module) {
            })
       .def("set_seed", &Session::SetSeed)
       .def("parameter_names", &Session::ParameterNames);
-  module.def("with_noise_input", [](std::string_view model) -> py::object {
-    const std::optional<std::string> seeded = train::WithNoiseInput(model);
-    return seeded ? py::bytes(*seeded) : py::object(py::none());
-  });
 
   py::class_<Optimizer>(module, "Optimizer")
       .def(py::init([](Session& session, py::object model) {
@@ -233,6 +246,7 @@ void BindSession(py::module_& module) {
 
 void BindTrainer(py::module_& module) {
   BindState(module);
+  BindModelFiles(module);
   BindSession(module);
 }
 

@@ -393,7 +393,7 @@ class ExportReport:
     files: list[Report.File]
     warnings: list[str]
 
-def read_metadata(path: Path, key: str) -> str: ...
+def read_metadata(model: Path | bytes, key: str, /) -> str: ...
 def convert_to_standard(
     model: Path | bytes, trainable: Sequence[tuple[str, Type]], predicts: bool = False
 ) -> tuple[bytes, Path | None] | None: ...
@@ -461,11 +461,13 @@ class Manifest:
     referenced_files: list[Report.File]
 
 ROLES_KEY: str
+NOISE_KEY: str
+NOISE_INPUT_ADDENDUM: bytes
 SESSION_SWITCHES: list[str]
 RECOMPUTE_SWITCH: str
 
 def read_manifest(path: Path, /) -> Manifest: ...
-def with_noise_input(model: bytes, /) -> bytes | None: ...
+def check_same_set(kind: str, set_id: str, training_set_id: str, /) -> None: ...
 def assign_roles(
     recorded: str,
     stored: set[str],

@@ -451,6 +451,20 @@ def test_the_c_example_learns(tmp_path):
     assert found == pytest.approx([0, 1, 1, 0], abs=0.05)
 
 
+def test_the_seed_chooses_the_noise_and_stays_in_the_checkpoint(tmp_path):
+    graph = """g (float[n, 3] x) => (float[n, 2] y) {
+        noise = RandomNormalLike(x)  a = Add(x, noise)  y = MatMul(a, W) }"""
+    folder = generate(build_model(graph, {"W": normal(3, 2)}), tmp_path, "--loss", "mse").folder
+
+    def trained(name, steps, *options):
+        natively(folder, examples(), tmp_path / name, steps, *options)
+        return safetensors.numpy.load_file(tmp_path / name)["W"].tobytes()
+
+    trained("half", 2, "--seed", -7)
+    resumed = trained("resumed", 2, "--checkpoint", tmp_path / "half")
+    assert resumed == trained("whole", 4, "--seed", -7) != trained("default", 4)
+
+
 def test_the_library_is_small_and_stands_alone(tmp_path):
     library = BUILD / "libonnxgrad_train.so"
     subprocess.run(["strip", "-o", tmp_path / "stripped", library], check=True)

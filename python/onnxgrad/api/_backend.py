@@ -81,12 +81,7 @@ class Backend:
 
     def _open(self, source: ModelSource, kind: str) -> Model:
         session = open_session(
-            source,
-            self.options,
-            self.providers,
-            predicts=kind == "prediction",
-            recomputes=self.recomputes,
-            trains=kind == "training",
+            source, kind, self.options, self.providers, recomputes=self.recomputes
         )
         return Model.with_roles(session, self.stored)
 

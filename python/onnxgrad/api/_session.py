@@ -55,14 +55,16 @@ def check_providers(providers: Sequence[Provider]) -> None:
 
 def open_session(
     model: ModelSource,
+    kind: str,
     options: SessionOptions | None,
     providers: Sequence[Provider],
     trainable: Sequence[tuple[str, _core.Type]] = (),
-    predicts: bool = False,
     recomputes: bool = False,
-    trains: bool = False,
 ) -> InferenceSession:
-    """Converts a model of target `ort` on the way; its optimizer model needs `trainable`."""
+    """Converts a model of target `ort` on the way; its optimizer model needs `trainable`.
+
+    For the `kind` "prediction", `model` is the eval model, from which that one is cut.
+    """
     label = repr(str(model)) if isinstance(model, Path) else "the model"
     is_users, data_folder = options is not None, None
     options = options or default_options()
@@ -71,10 +73,11 @@ def open_session(
             f"with {_SHARED_ALLOCATORS}, {_WEBGPU_PROVIDER} computes wrong values. Take that "
             "entry out of session_options."
         )
-    if converted := _core.convert_to_standard(model, trainable, predicts):
+    if converted := _core.convert_to_standard(model, trainable, kind == "prediction"):
         model, data_folder = converted
-    if trains and (seeded := _core.with_noise_input(_content_of(model))):
-        model, data_folder = seeded, model.parent if isinstance(model, Path) else data_folder
+    if _core.read_metadata(model, _core.NOISE_KEY):
+        data_folder = model.parent if isinstance(model, Path) else data_folder
+        model = _content_of(model) + _core.NOISE_INPUT_ADDENDUM
     if data_folder is not None and _VERSION < _DATA_FOLDER_SINCE:
         model, data_folder = with_data_from(data_folder, _content_of(model)), None
     for switch in _core.SESSION_SWITCHES + [_core.RECOMPUTE_SWITCH] * recomputes:

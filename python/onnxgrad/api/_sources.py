@@ -52,22 +52,15 @@ def with_data_from(folder: Path, model: bytes) -> bytes:
 
 
 def origin_of(model: ModelSource) -> str:
-    if isinstance(model, Path):
-        return _core.read_metadata(model, _core.ORIGIN_KEY)
-    metadata = {entry.key: entry.value for entry in onnx.load_from_string(model).metadata_props}
-    return str(metadata.get(_core.ORIGIN_KEY, ""))
+    return _core.read_metadata(model, _core.ORIGIN_KEY)
 
 
 def check_folder_has_one_set(training_model: Path, manifest: _core.Manifest) -> None:
     """An optimizer model from another folder is the user's choice, and is not looked at."""
     own = _core.read_metadata(training_model, _core.SET_KEY)
-    for model in manifest.models.values():
-        path = training_model.with_name(model.file)
-        if own and path.is_file() and _core.read_metadata(path, _core.SET_KEY) not in ("", own):
-            raise ModelError(
-                f"{path.name!r} is of another set than {training_model.name!r}. Copy or generate "
-                "the whole set again."
-            )
+    for kind, model in manifest.models.items():
+        if own and (path := training_model.with_name(model.file)).is_file():
+            _core.check_same_set(kind, _core.read_metadata(path, _core.SET_KEY), own)
 
 
 class HeldEvalModel:

@@ -25,6 +25,7 @@ class Optimizer:
         weights = {p.name: p._stored.data for p in module._chosen(trainable_only=True)}
         session = open_session(
             as_source("optimizer_uri", optimizer_uri, module._external_data),
+            "optimizer",
             backend.options,
             providers_for(backend.device),
             [(name, _core.Type(data.dtype, data.dims)) for name, data in weights.items()],
