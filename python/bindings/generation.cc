@@ -115,7 +115,8 @@ Field ContentOf(const std::optional<Field>& field);
 // Options get their fields from ForEachOption, and Python the tables by which it converts
 // arguments.
 void BindOptions(py::module_& module) {
-  py::class_<MemorySize>(module, "MemorySize").def(py::init([](const std::string& text) {
+  py::class_<MemorySize> memory_size(module, "MemorySize");
+  memory_size.def_readonly("count", &MemorySize::count).def(py::init([](const std::string& text) {
     const absl::StatusOr<MemorySize> size = ParseMemorySize(text);
     if (!size.ok()) Raise(size.status());
     return *size;

@@ -32,7 +32,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"onnxgrad {onnxgrad.__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    _finetune_command.declare(commands.add_parser("finetune", help="tune a language model"))
+    _finetune_command.declare(commands.add_parser("finetune", help="tune a model's folder"))
+    _finetune_command.declare_try(
+        commands.add_parser("try", help="run a model's folder on an input")
+    )
     _inspect_command.declare(commands.add_parser("inspect", help="tell what a model can train"))
     _shapes_command.declare(commands.add_parser("shapes", help="infer every value's shape"))
     _export_command.declare(commands.add_parser("export", help="write the trained model"))

@@ -283,6 +283,7 @@ class Report:
 
 # The fields of these two are set by name, through _arguments.assign.
 class MemorySize:
+    count: int
     def __init__(self, text: str) -> None: ...
 
 class Options: ...

@@ -97,8 +97,8 @@ def test_ctrl_c_saves_and_the_same_command_resumes(finetune, tmp_path, monkeypat
     assert finetune(*options, out="whole") == 0
     step, taken = Optimizer.step, []
 
-    def interrupted_step(optimizer):
-        taken.append(step(optimizer))
+    def interrupted_step(*arguments):
+        taken.append(step(*arguments))
         if len(taken) == 3:
             signal.raise_signal(signal.SIGINT)
 

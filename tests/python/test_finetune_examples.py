@@ -1,7 +1,7 @@
 """Which tokens `finetune` learns from a line, and which lines it refuses."""
 
-import datetime
 import json
+from unittest import mock
 
 import huggingface_hub
 import pytest
@@ -9,13 +9,13 @@ import transformers
 from letter_models import ASKS, LETTERS, TEMPLATE, chat, write_letter_model, write_lines
 
 from onnxgrad.errors import InvalidFileError, LimitError
-from onnxgrad.finetuning import examples as limits
-from onnxgrad.finetuning.batches import split_off
-from onnxgrad.finetuning.chat_template import ChatTemplate
-from onnxgrad.finetuning.examples import read_examples
-from onnxgrad.finetuning.records import RecordEncoder
-from onnxgrad.finetuning.source import LengthLimit
-from onnxgrad.finetuning.tokenizer import Tokenizer
+from onnxgrad.finetuning import tables as limits
+from onnxgrad.finetuning.conversations.chat_template import ChatTemplate
+from onnxgrad.finetuning.data import Data
+from onnxgrad.finetuning.holding_out import split_off
+from onnxgrad.finetuning.settings import Settings
+from onnxgrad.finetuning.source import LengthLimit, Source
+from onnxgrad.finetuning.tasks.chat import Chat
 
 THINKING = TEMPLATE.replace("{{ m.c", "{{ 'hm ' if loop.last and m.role == 'assistant' }}{{ m.c")
 CALLING = TEMPLATE.replace(
@@ -31,8 +31,9 @@ def reply(**fields):
 
 
 def read(folder, path, limit=USUAL, ignored_keys=()):
-    encoder = RecordEncoder(Tokenizer(folder), limit, datetime.date.today(), ignored_keys)
-    return read_examples(path, encoder)
+    task = Chat(Source(folder, "model.onnx"), Settings(ignore_keys=ignored_keys))
+    with mock.patch.object(Source, "length_limit", return_value=limit):
+        return task.read(Data(path, Chat.columns))
 
 
 def shown(example):

@@ -50,7 +50,7 @@ def contents(folder):
 
 def after_each_step(monkeypatch, act):
     step = Optimizer.step
-    monkeypatch.setattr(Optimizer, "step", lambda optimizer: (step(optimizer), act(optimizer)))
+    monkeypatch.setattr(Optimizer, "step", lambda self, scale: (step(self, scale), act(self)))
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 import tokenizers
 import transformers
 
-from onnxgrad.finetuning.records import RecordEncoder
+from onnxgrad.finetuning.conversations.records import RecordEncoder
 from onnxgrad.finetuning.source import LengthLimit
 from onnxgrad.finetuning.tokenizer import Tokenizer
 

@@ -1,4 +1,5 @@
-"""`onnxgrad finetune`: from a language model's folder and examples to a folder that replaces it.
+"""`onnxgrad finetune`: from a model's folder and examples to a folder that replaces it.
 
-It uses only the public API. Its modules need the package's extra `finetune`.
+`loop` is the training loop, and needs only onnxruntime. `run.finetune` is the command, and
+`task.Task` what it knows of a task; those need the package's extra `finetune`.
 """

@@ -1,4 +1,4 @@
-"""Examples as tokens, and how they are dealt into batches."""
+"""The examples of a decoder as tokens, and their batches."""
 
 import hashlib
 import json
@@ -24,6 +24,11 @@ class Example:
         return Example(np.array(tokens, np.int32), labels)
 
     @property
+    def prompt(self) -> list[int]:
+        """The tokens before the first that is learnt, but at least one."""
+        return list(self.tokens[: max(1, int(np.argmax(self.labels != IGNORED)))].tolist())
+
+    @property
     def learnt_count(self) -> int:
         """Nothing predicts the first token, so its label does not count."""
         return int(np.count_nonzero(self.labels[1:] != IGNORED))
@@ -39,39 +44,18 @@ def digest(examples: Sequence[Example]) -> str:
     return hashed.hexdigest()
 
 
-def split_off(
-    lines: list[list[Example]], share: float | None, seed: int
-) -> tuple[list[Example], list[Example]]:
-    """The examples to train on, and those to evaluate on. Those of one line stay together."""
-    if share is None:
-        count = min(len(lines) // 10, 100) if len(lines) >= 20 else 0
-    else:
-        count = min(int(np.ceil(share * len(lines))), len(lines) - 1)
-    shuffled = [lines[i] for i in np.random.default_rng(seed).permutation(len(lines))]
-    return flattened(shuffled[count:]), flattened(shuffled[:count])
+def padded(rows: Sequence[Tokens], filler: int = 0) -> NDArray[np.int64]:
+    """On the right, where no real token of a causal model can see the padding."""
+    table = np.full((len(rows), max(map(len, rows))), filler, np.int64)
+    for line, row in zip(table, rows):
+        line[: len(row)] = row
+    return table
 
 
-def flattened(lines: list[list[Example]]) -> list[Example]:
-    return [example for line in lines for example in line]
-
-
-def examples_of_step(examples: list[Example], step: int, size: int, seed: int) -> list[Example]:
-    """Each pass has an order of its own, which follows from the step alone, so a run can resume."""
-    epoch, batch = divmod(step, -(-len(examples) // size))
-    order = np.random.default_rng([seed, epoch]).permutation(len(examples))
-    return [examples[i] for i in order[batch * size : (batch + 1) * size]]
+def as_inputs(rows: Sequence[Tokens]) -> dict[str, NDArray[np.int64]]:
+    return {"input_ids": padded(rows), "attention_mask": padded([*map(np.ones_like, rows)])}
 
 
 def as_batch(examples: Sequence[Example]) -> dict[str, NDArray[np.int64]]:
-    """Padded on the right, where no real token of a causal model can see the padding."""
-    length = max(len(example.tokens) for example in examples)
-
-    def padded(rows: list[Tokens], filler: int) -> NDArray[np.int64]:
-        full = [np.pad(row, (0, length - len(row)), constant_values=filler) for row in rows]
-        return np.array(full, np.int64)
-
-    return {
-        "input_ids": padded([example.tokens for example in examples], 0),
-        "attention_mask": padded([np.ones_like(example.tokens) for example in examples], 0),
-        "labels": padded([example.labels for example in examples], IGNORED),
-    }
+    labels = padded([example.labels for example in examples], IGNORED)
+    return as_inputs([example.tokens for example in examples]) | {"labels": labels}

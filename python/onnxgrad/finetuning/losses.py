@@ -31,7 +31,7 @@ class Losses:
         axes.plot(list(self.training), list(self.training.values()), label="training batch")
         if self.held_out:
             axes.plot(list(self.held_out), list(self.held_out.values()), "o-", label="held out")
-        axes.set(xlabel="step", ylabel="loss per learnt token", ylim=(0, None))
+        axes.set(xlabel="step", ylabel="loss", ylim=(0, None))
         axes.locator_params("x", integer=True)
         axes.legend()
         with replacing(folder / "losses.png") as draft:

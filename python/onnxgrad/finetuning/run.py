@@ -1,68 +1,85 @@
 """One run of `onnxgrad finetune`: reads the examples, generates or resumes, trains and exports."""
 
-import argparse
+import contextlib
+import dataclasses
 import math
-import re
 import shutil
 import textwrap
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from onnxgrad.artifacts import generate_artifacts
-from onnxgrad.errors import Error, OptionError
-from onnxgrad.finetuning.batches import digest, flattened, split_off
-from onnxgrad.finetuning.examples import read_examples
-from onnxgrad.finetuning.records import RecordEncoder
+from onnxgrad._arguments import StrPath
+from onnxgrad.errors import OptionError
+from onnxgrad.finetuning import tasks
+from onnxgrad.finetuning.data import Data
+from onnxgrad.finetuning.generator import ALL_LINEAR, Generator
+from onnxgrad.finetuning.holding_out import flattened, split_off
+from onnxgrad.finetuning.loop import E
+from onnxgrad.finetuning.memory import MemoryPlan, plan_memory
 from onnxgrad.finetuning.saved_run import CHECKPOINT, Plan, SavedRun, first_day, locked
+from onnxgrad.finetuning.settings import OPTIONS_OF_SOME_TASKS, Settings
 from onnxgrad.finetuning.source import Source
-from onnxgrad.finetuning.tokenizer import Tokenizer
-from onnxgrad.finetuning.training import train
+from onnxgrad.finetuning.task import Recipe, Task
+from onnxgrad.finetuning.training import Training
 from onnxgrad.finetuning.tuned_folder import write_tuned_folder
 
-_PASSES = 3
 
+def finetune(
+    source: StrPath,
+    data: StrPath,
+    output: StrPath,
+    *,
+    task: str | tasks.TaskType | None = None,
+    **options: Any,
+) -> Path:
+    """Does what the command does, and returns the tuned folder. `options` are those of Settings."""
+    settings, out = Settings(output=Path(output), **options), Path(output)
+    folder = Source.find(str(source), settings.model_file)
+    _check_output(folder, out)
+    day = first_day(out)
+    candidates = (
+        [tasks.named(task) if isinstance(task, str) else task] if task else tasks.built_in()
+    )
+    chosen, examples, held_out = _read(candidates, folder, Path(data), settings)
+    recipe = _recipe_of(chosen)
+    generator = Generator(chosen, recipe.layers)
+    memory = plan_memory(chosen, generator, [*examples, *held_out], recipe.batch_size)
+    if memory != MemoryPlan(settings.recompute):
+        _show("memory", _in_words(memory))
 
-def finetune(flags: argparse.Namespace) -> None:
-    source, out = Source.find(flags.source, flags.model_file), flags.output
-    _check_output(source, out)
-    day, limit = first_day(out), source.length_limit(flags.max_length)
-    encoder = RecordEncoder(Tokenizer(source.folder), limit, day, flags.ignore_keys)
-    lines = read_examples(flags.data, encoder)
-    if flags.eval_data:
-        examples, held_out = flattened(lines), flattened(read_examples(flags.eval_data, encoder))
-    else:
-        examples, held_out = split_off(lines, flags.hold_out, flags.seed)
-    del encoder  # A large vocabulary takes hundreds of megabytes.
-    print(f"model     {source.model}")
-    print(f"examples  {len(examples)} to train on, {len(held_out) or 'none'} held out")
-
-    steps = flags.steps or _PASSES * math.ceil(len(examples) / flags.batch_size)
-    plan = Plan(steps, flags.learning_rate, digest(held_out), flags.recompute)
-    settings = _adapter_options(flags) | {
-        "model": source.digest(),
-        "model_data": source.digest_of_other_data(),
-        "examples": digest(examples),
-        "batch_size": flags.batch_size,
-    }
-    artifacts = out / "artifacts"
+    steps = settings.steps or recipe.steps_for(len(examples))
+    plan = Plan(steps, recipe.learning_rate, chosen.digest(held_out), memory.recompute)
+    stops_early = not (settings.steps or settings.epochs)
+    identity = _identity_of(chosen, recipe) | {"examples": chosen.digest(examples)}
+    training = Training(chosen, examples, held_out, recipe.batch_size, memory)
     with locked(out):
         if (out / CHECKPOINT).exists():
             run = SavedRun(out, out / CHECKPOINT)
-            run.check_resumes(settings, plan, flags.new_examples)
-            _renew_artifacts(source, flags, run)
-            print(f"resuming  after step {run.steps_taken}")
+            if stops_early and run.has_stalled:
+                plan = dataclasses.replace(plan, steps=run.steps_taken)
+            run.check_resumes(identity, plan, settings.new_examples)
+            _renew_artifacts(generator, run, settings, memory)
+            _show("resuming", f"after step {run.steps_taken}")
         else:
-            print(f"adapters  {len(_generate(source, flags, artifacts)) // 2}")
-            run = SavedRun(out, artifacts / "checkpoint.safetensors")
-        run.adopt(settings, plan, day)
-        options = {"batch_size": flags.batch_size, "seed": flags.seed, "device": flags.device}
-        train(run, artifacts, plan, examples, held_out, **options)
-        print(f"losses    {run.losses.latest()}; see {out / 'losses.png'}")
-        private = [path for path in (flags.data, flags.eval_data) if path]
-        left_out = write_tuned_folder(source, artifacts, out / CHECKPOINT, out / "model", private)
-    if left_out:
-        print(f"left out  {textwrap.shorten(', '.join(left_out), 200)}, which no server reads")
-    print(f"wrote     {out / 'model'}, which stands in for {source.folder}")
+            run = _start(training, generator)
+        run.adopt(identity, plan, day)
+        training.take_steps(run, plan, stops_early)
+        _show("losses", f"{run.losses.latest()}; see {out / 'losses.png'}")
+        if run.best and run.best.step < steps:
+            _show("kept", f"step {run.best.step} of {run.steps_taken}, the best on the held out")
+        private = [Path(path) for path in (data, settings.eval_data) if path]
+        tuned = write_tuned_folder(folder, run, chosen.config(), private)
+    _show("wrote", f"{out / 'model'}, which stands in for {folder.folder}")
+    for reason, names in tuned.left_out.items():
+        _show("left out", f"{textwrap.shorten(', '.join(names), 300)}, {reason}")
+    if held_out:
+        _compare(chosen, tuned.source, held_out)
+    return out / "model"
+
+
+def _show(topic: str, text: str) -> None:
+    print(f"{topic:9} {text}", flush=True)
 
 
 def _check_output(source: Source, out: Path) -> None:
@@ -75,55 +92,124 @@ def _check_output(source: Source, out: Path) -> None:
         )
 
 
-def _adapter_options(flags: argparse.Namespace) -> dict[str, Any]:
+def _read(
+    candidates: list[tasks.TaskType], source: Source, path: Path, settings: Settings
+) -> tuple[Task[Any], list[Any], list[Any]]:
+    """The task that fits, the examples to train on, and those to evaluate on."""
+    known_columns = {column for task in candidates for column in task.columns}
+    data = Data(path, known_columns, settings.ignore_keys)
+    if data.path.is_dir() and settings.output.resolve().is_relative_to(data.path.resolve()):
+        raise OptionError("the output would lie among the examples. Give -o a folder beside them.")
+    task = tasks.choose(candidates, source, data)(source, settings)
+    for option in OPTIONS_OF_SOME_TASKS:
+        if getattr(settings, option) is not None and option not in task.options:
+            raise OptionError(f"--{option.replace('_', '-')} does not apply to {task.name}.")
+    _show("task", task.name)
+    _show("model", ", ".join([str(source.model), *source.other_files]))
+    groups = task.read(data)
+    if settings.eval_data:
+        other = Data(Path(settings.eval_data), known_columns, settings.ignore_keys)
+        tasks.choose([type(task)], source, other)
+        examples, held_out = flattened(groups), flattened(task.read(other))
+    else:
+        examples, held_out = split_off(groups, settings.hold_out, settings.seed, task.stratum)
+    _show("examples", f"{len(examples)} to train on, {len(held_out) or 'none'} held out")
+    for topic, text in task.describe().items():
+        _show(topic, text)
+    return task, examples, held_out
+
+
+def _recipe_of(task: Task[Any]) -> Recipe:
+    settings = task.settings
+    layers = task.recipe.layers if settings.layers is None else settings.layers
+    if settings.lora and settings.layers is None:
+        layers = None  # The patterns tell the layers.
+    usual = task.head_recipe if layers == 0 else task.recipe
+    if usual is None:
+        raise OptionError(f"{task.name} has no new head, so --layers 0 would train nothing.")
+    return Recipe(
+        settings.batch_size or usual.batch_size,
+        settings.learning_rate or usual.learning_rate,
+        settings.epochs or usual.epochs,
+        1 if settings.epochs else usual.fewest_steps,
+        layers,
+    )
+
+
+def _identity_of(task: Task[Any], recipe: Recipe) -> dict[str, Any]:
+    """What must stay the same for a run to resume."""
+    settings, source = task.settings, task.source
     return {
-        "lora": flags.lora,
-        "lora_rank": flags.lora_rank,
-        "lora_alpha": flags.lora_alpha or 2 * flags.lora_rank,
-        "seed": flags.seed,
+        "task": task.name,
+        "model": source.digest(),
+        "model_data": source.digest_of_other_data(),
+        "other_files": source.digest_of_other_files(),
+        "lora": list(settings.lora or ALL_LINEAR),
+        "lora_rank": settings.lora_rank,
+        "lora_alpha": settings.lora_alpha or 2 * settings.lora_rank,
+        "layers": recipe.layers,
+        "seed": settings.seed,
+        "batch_size": recipe.batch_size,
+        "beta": task.artifact_options().get("beta"),
+        "classes": task.config().get("label2id"),
     }
 
 
-def _renew_artifacts(source: Source, flags: argparse.Namespace, run: SavedRun) -> None:
-    """A run keeps its artifacts, unless they are gone or the same settings may give others."""
-    artifacts, draft = run.out / "artifacts", run.out / ".artifacts.draft"
-    reads_list = any(pattern.startswith("@") for pattern in flags.lora)
-    is_kept = (artifacts / "manifest.json").exists() and flags.recompute == run.recomputes
-    if is_kept and not reads_list:
-        return
+def _in_words(memory: MemoryPlan) -> str:
+    parts = ["recomputing"] if memory.recompute else []
+    if memory.most_positions < math.inf:
+        parts.append(f"in passes of up to {int(memory.most_positions):,} positions")
+    return ", ".join(parts) + ", with the same updates"
+
+
+@contextlib.contextmanager
+def _draft_folder(out: Path) -> Iterator[Path]:
     try:
+        yield out / ".artifacts.draft"
+    finally:
+        shutil.rmtree(out / ".artifacts.draft", ignore_errors=True)
+
+
+def _start(training: Training[Any], generator: Generator) -> SavedRun:
+    task, out = training.task, training.task.settings.output
+    report = generator.generate(out / "artifacts", recompute=training.memory.recompute)
+    _show("adapters", str(sum(".lora_" in entry.name for entry in report.trainable) // 2))
+    run = SavedRun(out, out / "artifacts" / "checkpoint.safetensors")
+    if task.head_recipe and task.warms_head_up and generator.has_adapters:
+        with _draft_folder(out) as folder:
+            Generator(task, layers=0).generate(folder)
+            run.state.load_from(training.warm_head_up(folder, task.head_recipe))
+    else:
+        task.start(run.state, out / "artifacts")
+    return run
+
+
+def _renew_artifacts(
+    generator: Generator, run: SavedRun, settings: Settings, memory: MemoryPlan
+) -> None:
+    """A run keeps its artifacts, unless they are gone or the same settings may give others."""
+    artifacts = run.out / "artifacts"
+    reads_list = any(pattern.startswith("@") for pattern in settings.lora or ())
+    is_kept = (artifacts / "manifest.json").exists() and memory.recompute == run.recomputes
+    # The artifacts of an earlier release cannot weigh passes.
+    if is_kept and not reads_list and memory.most_positions == math.inf:
+        return
+    with _draft_folder(run.out) as draft:
         trained = {name for name, parameter in run.state.parameters if parameter.requires_grad}
-        if _generate(source, flags, draft) != trained:
+        report = generator.generate(draft, recompute=memory.recompute)
+        if {entry.name for entry in report.trainable} != trained:
             raise run.differs_in(["the weights that --lora names"])
         for file in sorted(draft.iterdir(), key=lambda file: file.name == "manifest.json"):
             artifacts.mkdir(exist_ok=True)
             file.replace(artifacts / file.name)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
-def _generate(source: Source, flags: argparse.Namespace, folder: Path) -> set[str]:
-    """Returns the names of the tensors that train."""
-    has_logits = any(output.name == "logits" for output in source.outline.output)
-    try:
-        report = generate_artifacts(
-            source.model,
-            artifact_directory=folder,
-            target="standard",
-            loss="causal-lm",
-            loss_input_names=["logits"] if has_logits else None,
-            no_cache=True,
-            optimizer="adamw",
-            adamw_mode="torch",
-            clip_grad_norm=1.0,
-            recompute=flags.recompute,
-            **_adapter_options(flags),
-        )
-    except Error as error:
-        if not re.search(r"--(?!lora|no-cache)[a-z]", str(error)):
-            raise
-        raise type(error)(
-            f"{error}\nThose are options of generate-artifacts, which finetune lacks. Run that "
-            "with --no-cache --loss causal-lm, and train with onnxgrad.api."
-        ) from error
-    return {entry.name for entry in report.trainable}
+def _compare(task: Task[E], tuned: Source, held_out: Sequence[E]) -> None:
+    """Runs the files of both folders, as a server would."""
+    if not (after := task.measure(tuned, held_out)):
+        return
+    before = task.measure(task.source, held_out) if after.figures else None
+    for name, share in after.figures.items():
+        earlier = f"{before.figures[name]:.1%}" if before else "none"
+        _show("held out", f"{name}: {earlier} before, {share:.1%} after")
+    print(textwrap.indent(after.details, " " * 10))

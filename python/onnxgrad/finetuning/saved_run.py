@@ -13,10 +13,14 @@ import numpy as np
 
 from onnxgrad.api import CheckpointState
 from onnxgrad.errors import Error, ModelError, OptionError
+from onnxgrad.finetuning.files import replacing
+from onnxgrad.finetuning.loop import IF_NOT_FINITE
 from onnxgrad.finetuning.losses import Losses
 
 CHECKPOINT = "trained.safetensors"
-IF_NOT_FINITE = "Lower --learning-rate, or if the model is in float16, start from one in float32."
+BEST_CHECKPOINT = "best.safetensors"
+_IMPLIED_SETTINGS = {"task": "chat", "layers": None}  # Earlier releases knew no others.
+_PATIENCE = 3  # Evaluations without progress, after which a run of the default length stops.
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,16 @@ class Plan:
     learning_rate: float
     held_out_examples: str  # Their digest.
     recompute: bool
+
+
+@dataclass(frozen=True)
+class Best:
+    """The step with the best result on the held-out examples so far."""
+
+    step: int
+    score: float
+    loss: float
+    held_out_examples: str  # Their digest.
 
 
 @contextlib.contextmanager
@@ -60,8 +74,53 @@ class SavedRun:
 
     def __init__(self, out: Path, checkpoint: Path) -> None:
         self.out, self.state = out, CheckpointState.load_checkpoint(checkpoint)
-        curves = self._read("losses").items()
+        curves = self.note("losses").items()
         self.losses = Losses(**{name: {int(k): v for k, v in c.items()} for name, c in curves})
+        self.best: Best | None = None
+        self._unsaved_best: bytes | None = None
+        # That file describes itself, since a kill may fall between the writes of the two.
+        if checkpoint == out / CHECKPOINT and (out / BEST_CHECKPOINT).exists():
+            best = CheckpointState.load_checkpoint(out / BEST_CHECKPOINT)
+            self.best = Best(**json.loads(str(best.properties["best"])))
+
+    @property
+    def result(self) -> Path:
+        """The checkpoint that is shipped."""
+        return self.out / (BEST_CHECKPOINT if self.best else CHECKPOINT)
+
+    @property
+    def has_stalled(self) -> bool:
+        curve = self.losses.held_out
+        if not self.best or not curve:
+            return False
+        last_progress = max(self.best.step, min(curve, key=curve.__getitem__))
+        return sum(step > last_progress for step in curve) >= _PATIENCE
+
+    def note(self, name: str) -> dict[str, Any]:
+        """What `set_note` has stored with the weights; empty if nothing."""
+        properties = self.state.properties
+        return dict(json.loads(str(properties[name]))) if name in properties else {}
+
+    def set_note(self, name: str, content: dict[str, Any]) -> None:
+        self.state.properties[name] = json.dumps(content)
+
+    def keep_if_best(self, score: float, loss: float) -> None:
+        """Takes the result of the present weights on the held-out examples."""
+        if self.best and (score, -loss) <= (self.best.score, -self.best.loss):
+            return
+        self.best = Best(self.steps_taken, score, loss, self.note("plan")["held_out_examples"])
+        self.set_note("best", asdict(self.best))
+        self._unsaved_best = self.state.to_bytes(format="safetensors")
+
+    @contextlib.contextmanager
+    def untrained(self) -> Iterator[None]:
+        """Within the block, the state has the weights that the artifacts start with."""
+        trained = self.state.to_bytes()
+        self.state.load_from(self.out / "artifacts" / "checkpoint.safetensors")
+        try:
+            yield
+        finally:
+            self.state.load_from(trained)
 
     @property
     def steps_taken(self) -> int:
@@ -69,7 +128,7 @@ class SavedRun:
 
     @property
     def recomputes(self) -> bool:
-        return bool(self._read("plan").get("recompute"))
+        return bool(self.note("plan").get("recompute"))
 
     def check_resumes(self, settings: dict[str, Any], plan: Plan, new_examples: bool) -> None:
         if not self._is_finite():
@@ -82,7 +141,7 @@ class SavedRun:
                 f"{str(self.out / CHECKPOINT)!r} was not written by finetune, and would be "
                 "replaced. Give -o another folder."
             )
-        changed = _changes(self._read("settings"), settings)
+        changed = _changes(_IMPLIED_SETTINGS | self.note("settings"), settings)
         if changed == ["examples"] and not new_examples:
             raise OptionError(
                 f"{str(self.out)!r} holds a run that differs in: examples. Their file or options "
@@ -93,7 +152,7 @@ class SavedRun:
             raise self.differs_in(changed)
         if plan.steps > self.steps_taken:
             return
-        if earlier := self._read("plan"):
+        if earlier := self.note("plan"):
             earlier |= {"steps": self.steps_taken, "recompute": plan.recompute}
             changed += _changes(earlier, asdict(plan))
         elif plan.steps < self.steps_taken:
@@ -114,26 +173,30 @@ class SavedRun:
         )
 
     def adopt(self, settings: dict[str, Any], plan: Plan, day: datetime.date) -> None:
-        if "held out examples" in _changes(self._read("plan"), asdict(plan)):
+        if "held out examples" in _changes(self.note("plan"), asdict(plan)):
             self.losses.held_out.clear()  # They were measured on other examples.
-        properties = self.state.properties
-        properties["settings"], properties["plan"] = json.dumps(settings), json.dumps(asdict(plan))
-        properties["first_day"] = day.isoformat()
+        if self.best and self.best.held_out_examples != plan.held_out_examples:
+            self.best = None
+        self.set_note("settings", settings)
+        self.set_note("plan", asdict(plan))
+        self.state.properties["first_day"] = day.isoformat()
 
     def save(self) -> None:
         if not self._is_finite():
             raise ModelError(f"the weights became NaN, and were not saved. {IF_NOT_FINITE}")
-        self.state.properties["losses"] = json.dumps(vars(self.losses))
+        if self._unsaved_best:
+            with replacing(self.out / BEST_CHECKPOINT) as draft:
+                draft.write_bytes(self._unsaved_best)
+            self._unsaved_best = None
+        elif not self.best:
+            (self.out / BEST_CHECKPOINT).unlink(missing_ok=True)
+        self.set_note("losses", vars(self.losses))
         path = self.out / CHECKPOINT
         CheckpointState.save_checkpoint(self.state, path, include_optimizer_state=True)
         self.losses.write(self.out)
 
     def _is_finite(self) -> bool:
         return all(np.isfinite(parameter.data).all() for _, parameter in self.state.parameters)
-
-    def _read(self, name: str) -> dict[str, Any]:
-        properties = self.state.properties
-        return dict(json.loads(str(properties[name]))) if name in properties else {}
 
 
 def _changes(earlier: dict[str, Any], now: dict[str, Any]) -> list[str]:

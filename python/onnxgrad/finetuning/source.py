@@ -1,10 +1,12 @@
-"""The folder of a language model, as ONNX Runtime GenAI, Optimum or Transformers.js lay it out."""
+"""A model's folder, as ONNX Runtime GenAI, Optimum or Transformers.js lay it out."""
 
 import contextlib
+import enum
 import fnmatch
 import functools
 import hashlib
 import json
+import re
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,16 +14,29 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import huggingface_hub
-import onnx
-from google.protobuf.message import DecodeError
 
 from onnxgrad.errors import FileAccessError, InvalidFileError, OptionError
+from onnxgrad.finetuning.outline import Dims, Outline
 
 # Other forms of the same weights. In a tuned folder they would still be the untuned ones.
 _WEIGHTS = ["*.onnx", "*.onnx[._]data*", "*.ort", "*.safetensors", "*.bin", "*.gguf", "*.h5"]
 _WEIGHTS += ["*.msgpack", "*.ot", "*.pt", "*.pth", "*.tflite", "*.mlmodel", "*.index.json"]
 _USUAL_LENGTH = 2048
-_USUAL_NAMES = ["model.onnx", "decoder_model_merged.onnx", "decoder_model.onnx"]
+_USUAL_NAMES = ["encoder_model.onnx", "model.onnx", "decoder_model_merged.onnx"]
+_USUAL_NAMES += ["decoder_model.onnx"]
+# The files of one model differ in this part of their names. The first that is there trains.
+_PARTS = ["encoder_model", "decoder_model", "decoder_model_merged", "decoder_with_past_model"]
+_PART_NAME = re.compile(rf"(.*/)?({'|'.join(sorted(_PARTS, key=len, reverse=True))})([^/]*\.onnx)")
+_ENCODER_HEADS = re.compile("For(MaskedLM|PreTraining|QuestionAnswering|.*Classification)")
+
+
+class Kind(enum.Enum):
+    DECODER = "a decoder of text"
+    TEXT_TO_TEXT = "an encoder of text with its decoders"
+    SPEECH = "Whisper's encoder with its decoders"
+    TEXT_ENCODER = "an encoder of text"
+    IMAGE_ENCODER = "an encoder of pictures"
+    OTHER = "of another kind"
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -43,10 +58,54 @@ class LengthLimit:
 class Source:
     folder: Path
     model_file: str  # Within the folder.
+    other_files: tuple[str, ...] = ()  # Beside it: an encoder's decoders, or a decoder's forms.
 
     @property
     def model(self) -> Path:
         return self.folder / self.model_file
+
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        return read_json(self.folder / "config.json")
+
+    @functools.cached_property
+    def outline(self) -> Outline:
+        return Outline.of(self.model)
+
+    @property
+    def main_output(self) -> tuple[str, Dims]:
+        outputs = self.outline.outputs
+        return ("logits", outputs["logits"]) if "logits" in outputs else next(iter(outputs.items()))
+
+    @functools.cached_property
+    def kind(self) -> Kind:
+        inputs = self.outline.inputs
+        if not self.outline.outputs:
+            return Kind.OTHER
+        if _is_encoder_file(self.model_file) and self.other_files:
+            if "input_features" in inputs and self.config.get("model_type") == "whisper":
+                return Kind.SPEECH
+            return Kind.TEXT_TO_TEXT if "input_ids" in inputs else Kind.OTHER
+        if set(inputs) == {"pixel_values"}:
+            return Kind.IMAGE_ENCODER
+        if "input_ids" not in inputs or {"pixel_values", "encoder_hidden_states"} & set(inputs):
+            return Kind.OTHER
+        return Kind.DECODER if self._scores_next_tokens() else Kind.TEXT_ENCODER
+
+    def describe(self) -> str:
+        inputs, outputs = (
+            ", ".join([*names][:4]) for names in (self.outline.inputs, self.outline.outputs)
+        )
+        return f"{self.kind.value} (from {inputs or 'nothing'} to {outputs or 'nothing'})"
+
+    def _scores_next_tokens(self) -> bool:
+        name, dims = self.main_output
+        is_features = "hidden" in name or "embed" in name
+        has_other_head = _ENCODER_HEADS.search(str(self.config.get("architectures")))
+        is_bidirectional = "token_type_ids" in self.outline.inputs and not any(
+            name.startswith("past") for name in self.outline.inputs
+        )
+        return not (is_features or len(dims) == 2 or has_other_head or is_bidirectional)
 
     @staticmethod
     def find(name: str, model_file: str | None) -> "Source":
@@ -59,29 +118,19 @@ class Source:
             return _download(name, model_file)
         return _in_folder(name, Path(name), model_file)
 
-    @functools.cached_property
-    def outline(self) -> onnx.GraphProto:
-        """The outputs, and the weights without their values. Empty for a damaged file."""
-        try:
-            graph = onnx.load(self.model, load_external_data=False).graph
-        except DecodeError:  # Generation tells what is wrong with it.
-            return onnx.GraphProto()
-        outline = onnx.GraphProto(output=graph.output)
-        for tensor in graph.initializer:
-            outline.initializer.add(name=tensor.name, external_data=tensor.external_data)
-        return outline
-
     def digest(self) -> str:
         """Of the model and the data files that are named after it."""
         return self._digest(name for name in self.files() if name.startswith(self.model_file))
 
     def digest_of_other_data(self) -> str:
-        entries = (entry for tensor in self.outline.initializer for entry in tensor.external_data)
         beside = PurePosixPath(self.model_file).parent
-        data = {str(beside / e.value) for e in entries if e.key == "location"}
+        data = {str(beside / name) for name in self.outline.data_files}
         return self._digest(
             name for name in self.files() if name in data and not name.startswith(self.model_file)
         )
+
+    def digest_of_other_files(self) -> str:
+        return self._digest(name for name in self.files() if name.startswith(self.other_files))
 
     def files(self) -> list[str]:
         return _files_in(self.folder)
@@ -95,8 +144,7 @@ class Source:
         return digest.hexdigest()
 
     def length_limit(self, wanted: int | None) -> LengthLimit:
-        config = read_json(self.folder / "config.json")
-        config |= read_json(self.folder / "genai_config.json").get("model", {})
+        config = self.config | read_json(self.folder / "genai_config.json").get("model", {})
         keys = ("context_length", "max_position_embeddings", "n_positions")
         context = min((int(config[key]) for key in keys if config.get(key)), default=sys.maxsize)
         if wanted and wanted > context:
@@ -106,16 +154,30 @@ class Source:
 
 def _in_folder(name: str, folder: Path, model_file: str | None) -> Source:
     decoder = read_json(folder / "genai_config.json").get("model", {}).get("decoder", {})
-    return _narrowed(
-        folder, _choose(name, _files_in(folder), model_file or decoder.get("filename"))
-    )
+    files = _files_in(folder)
+    chosen = _choose(name, files, model_file or decoder.get("filename"))
+    return _narrowed(folder, _files_of_model(chosen, files))
 
 
-def _narrowed(folder: Path, model_file: str) -> Source:
+def _narrowed(folder: Path, model_files: list[str]) -> Source:
     """GenAI's repositories hold each variant in a subfolder that is complete in itself."""
-    model = folder / model_file
-    is_complete = (model.parent / "genai_config.json").exists()
-    return Source(model.parent, model.name) if is_complete else Source(folder, model_file)
+    model = folder / model_files[0]
+    if (model.parent / "genai_config.json").exists():
+        return Source(model.parent, model.name)
+    return Source(folder, model_files[0], tuple(model_files[1:]))
+
+
+def _is_encoder_file(name: str) -> bool:
+    return PurePosixPath(name).name.startswith(_PARTS[0])
+
+
+def _files_of_model(chosen: str, files: list[str]) -> list[str]:
+    """The files of the chosen one's precision, the encoder first. A lone decoder is as chosen."""
+    if not (parts := _PART_NAME.fullmatch(chosen)):
+        return [chosen]
+    names = [f"{parts[1] or ''}{part}{parts[3]}" for part in _PARTS]
+    found = [name for name in names if name in files]
+    return found if _is_encoder_file(found[0]) else [chosen, *(n for n in found if n != chosen)]
 
 
 def _files_in(folder: Path) -> list[str]:
@@ -135,13 +197,13 @@ def _choose(source: str, files: list[str], wanted: str | None) -> str:
                 return path
     if not models:
         raise OptionError(
-            f"{source!r} holds no ONNX model. Make one with `python -m "
-            "onnxruntime_genai.models.builder`, or choose a model that comes with one."
+            f"{source!r} holds no ONNX model. Make one with `optimum-cli export onnx` or `python "
+            "-m onnxruntime_genai.models.builder`, or choose a model that comes with one."
         )
     if len(models) == 1 and not wanted:
         return models[0]
     raise OptionError(
-        f"{source!r} has no {wanted or _USUAL_NAMES[0]!r}. Give --model-file with one of: "
+        f"{source!r} has no {wanted or 'model.onnx'!r}. Give --model-file with one of: "
         + ", ".join(map(repr, models))
     )
 
@@ -160,6 +222,6 @@ def _download(name: str, model_file: str | None) -> Source:
             f"{name!r} is no folder here, and the Hugging Face hub does not serve it: {error}\n"
             "Check the spelling and the connection; a gated model needs `hf auth login`."
         ) from error
-    chosen = _choose(name, files, model_file)
-    needed = [file for file in files if file.startswith(chosen) or not is_weights(file)]
+    chosen = _files_of_model(_choose(name, files, model_file), files)
+    needed = [file for file in files if file.startswith(tuple(chosen)) or not is_weights(file)]
     return _narrowed(Path(huggingface_hub.snapshot_download(name, allow_patterns=needed)), chosen)

@@ -1,6 +1,7 @@
 """Turns text into tokens as the model's server does, and knows the tokens that stop the model."""
 
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 
 import tokenizers
@@ -41,6 +42,13 @@ class Tokenizer:
         text.encode()  # Raises ValueError for half a surrogate pair, which JSON lets through.
         return list(self._tokenizer.encode(text, add_special_tokens=adds_special_tokens).ids)
 
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(map(int, tokens)), skip_special_tokens=True))
+
+    def id_of(self, token: str) -> int | None:
+        number: int | None = self._tokenizer.token_to_id(token)
+        return number
+
     def encode_completion(self, prompt: str, completion: str) -> Example:
         """The model learns the completion, and to stop after it."""
         stop_text, stop = next(iter(self.stops.items()))
@@ -57,6 +65,11 @@ class Tokenizer:
     def start(self) -> list[int]:
         """The tokens that the tokenizer puts before any text."""
         return self.encode("", True)[: common_length(self.encode("", True), self.encode("a", True))]
+
+    @functools.cached_property
+    def end(self) -> list[int]:
+        """The tokens that the tokenizer puts after any text."""
+        return self.encode("", True)[len(self.start) :]
 
     @functools.cached_property
     def stops(self) -> dict[str, int]:

@@ -1,107 +1,113 @@
-"""The loop: takes a run's remaining steps, evaluates, and saves."""
+"""Takes a run's remaining steps with the loop, and meanwhile evaluates, shows and saves."""
 
+import contextlib
 import math
 import time
-import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Generic
 
-import numpy as np
 from tqdm import tqdm
 
-from onnxgrad.api import LinearLRScheduler, Module, Optimizer
-from onnxgrad.errors import Error, ModelError, TrainingWarning
-from onnxgrad.finetuning.batches import Example, as_batch, examples_of_step
+from onnxgrad.api import CheckpointState, LinearLRScheduler, Module, Optimizer
+from onnxgrad.errors import Error
+from onnxgrad.finetuning import loop
 from onnxgrad.finetuning.interruptions import noting_interruptions
-from onnxgrad.finetuning.saved_run import IF_NOT_FINITE, Plan, SavedRun
+from onnxgrad.finetuning.loop import E, Pass
+from onnxgrad.finetuning.memory import MemoryPlan
+from onnxgrad.finetuning.saved_run import Plan, SavedRun
+from onnxgrad.finetuning.task import Recipe, Task
 
 _EVALUATIONS = 10
 _SECONDS_BETWEEN_SAVES = 300
-_ATTEMPTS = 3  # On a batch whose gradients are not finite.
-_MOST_SKIPPED_IN_A_ROW = 3
+_MOST_WARM_UP_STEPS = 1000
 
 
-def train(
-    run: SavedRun,
-    artifacts: Path,
-    plan: Plan,
-    examples: list[Example],
-    held_out: list[Example],
-    *,
-    batch_size: int,
-    seed: int,
-    device: str,
-) -> None:
-    losses, taken, steps = run.losses, run.steps_taken, plan.steps
-    evaluation = artifacts / "eval_model.onnx" if held_out else None
-    module = Module(artifacts / "training_model.onnx", run.state, evaluation, device)
-    optimizer = Optimizer(artifacts / "optimizer_model.onnx", module)
-    schedule = LinearLRScheduler(optimizer, steps // 20, steps, plan.learning_rate)
-    if held_out and not losses.held_out:
-        losses.held_out[taken] = _mean_loss(module.eval(), held_out, batch_size)
-    saved_at, last_applied = time.monotonic(), taken
-    bar = tqdm(range(taken + 1, steps + 1), "training", steps, initial=taken, unit="step")
-    with noting_interruptions() as interrupted:
-        try:
-            for step in bar:
-                batch = examples_of_step(examples, step - 1, batch_size, seed)
-                losses.training[step], is_applied = _learn(module.train(), optimizer, batch)
-                if is_applied:
-                    last_applied = step
-                elif step - last_applied >= min(_MOST_SKIPPED_IN_A_ROW, steps - taken):
-                    raise ModelError(
-                        f"the gradients were not finite from step {last_applied + 1} on, so "
-                        f"nothing is learnt. {IF_NOT_FINITE}"
-                    )
-                else:
-                    message = f"step {step} is skipped, since its gradients are not finite."
-                    warnings.warn(message, TrainingWarning, stacklevel=1)
-                schedule.step()
-                if held_out and (step == steps or step % math.ceil(steps / _EVALUATIONS) == 0):
-                    losses.held_out[step] = _mean_loss(module.eval(), held_out, batch_size)
-                bar.set_postfix_str(losses.latest(), refresh=False)
-                if interrupted.is_set():
-                    break
-                if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
-                    run.save()
-                    saved_at = time.monotonic()
-        except BrokenPipeError:  # The bar's reader is gone. The bar writes only between steps.
-            pass
-        run.save()
-    bar.close()
-    if run.steps_taken < steps:
-        raise Error(
-            f"interrupted after step {run.steps_taken} of {steps}, which is saved. The same "
-            "command resumes."
+@dataclass(frozen=True)
+class Training(Generic[E]):
+    task: Task[E]
+    examples: Sequence[E]
+    held_out: Sequence[E]
+    batch_size: int
+    memory: MemoryPlan
+
+    def warm_head_up(self, artifacts: Path, recipe: Recipe) -> CheckpointState:
+        """Trains the artifacts of the head alone. The trainer computes each example's features
+        once, so that costs about one forward pass."""
+        state = CheckpointState.load_checkpoint(artifacts / "checkpoint.safetensors")
+        self.task.start(state, artifacts)
+        module, optimizer = self._open(artifacts, state)
+        steps = min(recipe.steps_for(len(self.examples)), _MOST_WARM_UP_STEPS)
+        loop.train(
+            module,
+            optimizer,
+            tqdm(self._batches(recipe.batch_size, steps), "head", steps, unit="step"),
+            schedule=LinearLRScheduler(optimizer, steps // 20, steps, recipe.learning_rate),
+            before_update=lambda: self.task.before_update(state),
         )
+        return state
 
+    def take_steps(self, run: SavedRun, plan: Plan, stops_early: bool) -> None:
+        taken, steps, losses = run.steps_taken, plan.steps, run.losses
+        module, optimizer = self._open(run.out / "artifacts", run.state)
+        self.task.prepare(run, module, self._in_passes([*self.examples, *self.held_out]))
 
-def _learn(module: Module, optimizer: Optimizer, batch: list[Example]) -> tuple[float, bool]:
-    """The loss, and whether the weights changed. An overflow lowers float16's loss scale."""
-    for _ in range(_ATTEMPTS):
-        loss = _loss_of(module, batch)
-        optimizer.step()
-        is_applied = math.isfinite(optimizer.grad_norm or 0)
-        module.lazy_reset_grad()
-        if is_applied:
-            break
-    return loss, is_applied
+        saved_at = time.monotonic()
 
+        def evaluate(may_be_shipped: bool = True) -> None:
+            result = self.task.evaluate(module, self._in_passes(self.held_out))
+            losses.held_out[run.steps_taken] = result.loss
+            if may_be_shipped:
+                run.keep_if_best(result.score, result.loss)
 
-def _mean_loss(module: Module, examples: list[Example], batch_size: int) -> float:
-    """The mean over all learnt tokens, however they fall into batches."""
-    batches = [examples[i : i + batch_size] for i in range(0, len(examples), batch_size)]
-    counts = [sum(example.learnt_count for example in batch) for batch in batches]
-    return float(np.average([_loss_of(module, batch) for batch in batches], weights=counts))
+        def after_step(step: int, loss: float) -> bool:
+            nonlocal saved_at
+            losses.training[step] = loss
+            if self.held_out and (step == steps or step % math.ceil(steps / _EVALUATIONS) == 0):
+                evaluate()
+            bar.set_postfix_str(losses.latest(), refresh=False)
+            bar.update()
+            if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
+                run.save()
+                saved_at = time.monotonic()
+            return interrupted.is_set() or (stops_early and run.has_stalled)
 
+        if self.held_out and not losses.held_out:
+            # A head that has been warmed up is a result, which the adapters must beat.
+            evaluate(may_be_shipped=taken > 0 or self.task.warms_head_up)
+        bar = tqdm(desc="training", total=steps, initial=taken, unit="step")
+        with noting_interruptions() as interrupted:
+            with contextlib.suppress(BrokenPipeError):  # The bar's reader is gone.
+                loop.train(
+                    module,
+                    optimizer,
+                    self._batches(self.batch_size, steps, taken),
+                    schedule=LinearLRScheduler(optimizer, steps // 20, steps, plan.learning_rate),
+                    before_update=lambda: self.task.before_update(run.state),
+                    after_step=after_step,
+                    steps_taken=taken,
+                )
+            run.save()
+        bar.close()
+        if run.steps_taken < steps and not (stops_early and run.has_stalled):
+            raise Error(
+                f"interrupted after step {run.steps_taken} of {steps}, which is saved. The same "
+                "command resumes."
+            )
 
-def _loss_of(module: Module, examples: list[Example]) -> float:
-    batch = as_batch(examples)
-    if others := [name for name in module.input_names() if name not in batch]:
-        raise ModelError(
-            f"the model also takes {others[0]!r}, but finetune feeds only a decoder of text. "
-            "Train it with generate-artifacts and onnxgrad.api."
-        )
-    loss = float(module(*(batch[name] for name in module.input_names())))
-    if not math.isfinite(loss):
-        raise ModelError(f"the loss became {loss}, and was not saved. {IF_NOT_FINITE}")
-    return loss
+    def _open(self, artifacts: Path, state: CheckpointState) -> tuple[Module, Optimizer]:
+        training, evaluation = artifacts / "training_model.onnx", artifacts / "eval_model.onnx"
+        module = Module(training, state, evaluation, self.task.settings.device)
+        return module, Optimizer(artifacts / "optimizer_model.onnx", module)
+
+    def _batches(self, size: int, steps: int, taken: int = 0) -> Iterator[list[Pass]]:
+        seed = self.task.settings.seed
+        for batch in loop.shuffled_batches(self.examples, size, steps, seed, taken):
+            yield [self.task.as_pass(part) for part in self.memory.split(batch, self.task.length)]
+
+    def _in_passes(self, examples: Sequence[E]) -> list[list[E]]:
+        size, length_of = self.batch_size, self.task.length
+        ordered = sorted(examples, key=length_of) if self.task.takes_passes else examples
+        batches = (ordered[first : first + size] for first in range(0, len(ordered), size))
+        return [part for batch in batches for part in self.memory.split(batch, length_of)]

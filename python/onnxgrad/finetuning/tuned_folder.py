@@ -4,11 +4,13 @@ import filecmp
 import fnmatch
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import onnxgrad
 from onnxgrad.finetuning.files import replacing
+from onnxgrad.finetuning.saved_run import SavedRun
 from onnxgrad.finetuning.source import Source, is_weights, read_json
 
 # The folder is made to be shipped, and any file that is not known here may be private.
@@ -16,7 +18,8 @@ _CONFIGS = ("genai", "generation", "tokenizer", "preprocessor", "processor", "qu
 _SERVED = [f"{kind}_config.json" for kind in _CONFIGS]
 _SERVED += ["config.json", "special_tokens_map.json", "added_tokens.json"]
 _SERVED += ["tokenizer.*", "vocab.json", "vocab.txt", "merges.txt", "*.model", "*.tiktoken"]
-_SERVED += ["tekken.json", "chat_template.json", "*.jinja"]
+_SERVED += ["tekken.json", "chat_template.json", "*.jinja", "normalizer.json", "*.spm"]
+_SERVED += ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"]
 _SERVED += ["configuration_*.py", "tokenization_*.py", "processing_*.py"]
 _SERVED += ["readme.md", "licen[cs]e*", "notice*", "use_policy*"]
 # Transformers.js finds a model's file by the "dtype" of its config.
@@ -25,11 +28,18 @@ _DTYPE_OF_SUFFIX = {"quantized": "q8"} | {
 }
 
 
+@dataclass(frozen=True)
+class TunedFolder:
+    source: Source  # As the source of a further run would be.
+    left_out: dict[str, list[str]]  # The names of the original's files, by the reason.
+
+
 def write_tuned_folder(
-    source: Source, artifacts: Path, checkpoint: Path, folder: Path, private: Sequence[Path]
-) -> list[str]:
-    """Returns the names of the files that were left out, as copies of `private` always are."""
-    left_out, private = [], [path for path in private if path.exists()]
+    source: Source, run: SavedRun, config_entries: dict[str, Any], private: Sequence[Path]
+) -> TunedFolder:
+    """Copies of the `private` files are left out, whatever their names."""
+    folder, private = run.out / "model", [path for path in private if path.is_file()]
+    unserved = []
     for name in source.files():
         original, copy = source.folder / name, folder / name
         if is_weights(name):
@@ -37,13 +47,23 @@ def write_tuned_folder(
         if _is_served(name) and not any(filecmp.cmp(original, path) for path in private):
             _copy(original, copy)
         else:
-            left_out.append(name)
+            unserved.append(name)
             # Earlier releases copied every file.
             if copy.is_file() and filecmp.cmp(original, copy, shallow=False):
                 copy.unlink()
-    onnxgrad.export_model(artifacts, folder / source.model_file, checkpoint, model=source.model)
-    _point_configs_at(folder, source.model_file)
-    return left_out
+    model = folder / source.model_file
+    onnxgrad.export_model(run.out / "artifacts", model, run.result, model=source.model)
+    written = tuple(name for name in source.other_files if (folder / name).exists())
+    tuned = Source(folder, source.model_file, written)
+    _update_configs(tuned, config_entries)
+    own = (source.model_file, *written)
+    untuned = [
+        name
+        for name in source.files()
+        if is_weights(name) and not name.startswith(own) and not (folder / name).exists()
+    ]
+    left_out = {"which no server reads": unserved, "whose weights would be untuned": untuned}
+    return TunedFolder(tuned, {reason: names for reason, names in left_out.items() if names})
 
 
 def _is_served(name: str) -> bool:
@@ -59,22 +79,26 @@ def _copy(original: Path, copy: Path) -> None:
             draft.write_bytes(content)
 
 
-def _point_configs_at(folder: Path, model_file: str) -> None:
-    """The source's configs may name variants and data files that the tuned folder lacks."""
-    model = folder / model_file
-    config = read_json(folder / "config.json")
-    for_web = dict(config.get("transformers.js_config", {}))
-    has_data = model.with_name(f"{model.name}_data").exists()
-    if "use_external_data_format" in for_web:
-        for_web["use_external_data_format"] = {model.name: 1} if has_data else False
-    if "dtype" in for_web:
-        for_web["dtype"] = _DTYPE_OF_SUFFIX.get(model.stem.rpartition("_")[2], "fp32")
-    if "device_config" in for_web:
-        for_web["device_config"] = {
+def _for_transformers_js(tuned: Source, stated: dict[str, Any]) -> dict[str, Any]:
+    """The source's config may name variants and data files that the tuned folder lacks."""
+    models = [tuned.folder / name for name in (tuned.model_file, *tuned.other_files)]
+    with_data = {m.name: 1 for m in models if m.with_name(f"{m.name}_data").exists()}
+    entries = stated | {"dtype": _DTYPE_OF_SUFFIX.get(tuned.model.stem.rpartition("_")[2], "fp32")}
+    if with_data or "use_external_data_format" in stated:
+        entries["use_external_data_format"] = with_data or False
+    if "device_config" in stated:
+        entries["device_config"] = {
             device: {k: v for k, v in own.items() if k not in ("dtype", "use_external_data_format")}
-            for device, own in for_web["device_config"].items()
+            for device, own in stated["device_config"].items()
         }
-    if for_web != config.get("transformers.js_config", {}):
+    return entries
+
+
+def _update_configs(tuned: Source, entries: dict[str, Any]) -> None:
+    folder, model_file = tuned.folder, tuned.model_file
+    if entries or (folder / "config.json").exists():
+        config = read_json(folder / "config.json") | entries
+        for_web = _for_transformers_js(tuned, config.get("transformers.js_config", {}))
         _write_json(folder / "config.json", config | {"transformers.js_config": for_web})
 
     config = read_json(folder / "genai_config.json")

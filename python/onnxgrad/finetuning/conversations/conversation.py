@@ -9,7 +9,7 @@ import itertools
 import numpy as np
 
 from onnxgrad.finetuning.batches import IGNORED, Example
-from onnxgrad.finetuning.replies import Reply, ReplyFinder
+from onnxgrad.finetuning.conversations.replies import Reply, ReplyFinder
 
 # Rendering all that precedes a reply, for each reply, costs the square of their number.
 MOST_FULL_RENDERINGS = 100

@@ -29,7 +29,7 @@ def read_messages(messages: Any, is_allowed: Callable[[str], bool]) -> list[Mess
 
 
 def read_tools(tools: Any) -> list[dict[str, Any]] | None:
-    tools = _parsed(tools or None)
+    tools = parsed(tools or None)
     if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
         raise ValueError('"tools" must be a list of objects, or such a list as JSON text')
     return tools or None
@@ -63,7 +63,7 @@ def _message(given: Any, is_allowed: Callable[[str], bool]) -> Message:
         raise ValueError(f"needs one text under {' or '.join(map(repr, REASONING_KEYS))}")
     if thoughts:
         message["reasoning"] = thoughts[0]
-    if calls := _parsed(message.pop("tool_calls", None)):
+    if calls := parsed(message.pop("tool_calls", None)):
         if not isinstance(calls, list):
             raise ValueError('needs "tool_calls" as a list')
         message["tool_calls"] = [_call(call) for call in calls]
@@ -91,7 +91,7 @@ def _call(call: Any) -> dict[str, Any]:
     known = ("id", "index", "type", "function", "name", "arguments")
     if unknown := [k for k, value in (call | function).items() if value and k not in known]:
         raise ValueError(f'has a tool call with the key {unknown[0]!r}. Use "arguments"')
-    arguments = _parsed(function.get("arguments") or {})
+    arguments = parsed(function.get("arguments") or {})
     if not isinstance(arguments, dict):
         raise ValueError('needs a tool call\'s "arguments" as an object, or as one in JSON text')
     identity = {"id": call["id"]} if call.get("id") is not None else {}
@@ -99,7 +99,7 @@ def _call(call: Any) -> dict[str, Any]:
     return identity | {"type": "function", "function": function}
 
 
-def _parsed(value: Any) -> Any:
+def parsed(value: Any) -> Any:
     """OpenAI's files and TRL's data sets hold nested values as JSON text."""
     try:
         return json.loads(value) if isinstance(value, str) and value else value

@@ -1,7 +1,6 @@
 """Turns the JSON object of one line into examples. Faults of the line raise ValueError."""
 
 import datetime
-import fnmatch
 import shlex
 import warnings
 from collections.abc import Collection
@@ -9,18 +8,17 @@ from typing import Any
 
 from onnxgrad.errors import ModelError
 from onnxgrad.finetuning.batches import Example
-from onnxgrad.finetuning.chat_template import ChatTemplate, template_sources
-from onnxgrad.finetuning.conversation import encode_conversation
-from onnxgrad.finetuning.messages import read_messages, read_tools
-from onnxgrad.finetuning.replies import ReplyFinder
+from onnxgrad.finetuning.conversations.chat_template import ChatTemplate, template_sources
+from onnxgrad.finetuning.conversations.conversation import encode_conversation
+from onnxgrad.finetuning.conversations.layouts import in_our_layout
+from onnxgrad.finetuning.conversations.messages import read_messages, read_tools
+from onnxgrad.finetuning.conversations.replies import ReplyFinder
+from onnxgrad.finetuning.data import is_bookkeeping
 from onnxgrad.finetuning.source import LengthLimit
 from onnxgrad.finetuning.tokenizer import Tokenizer
 
 FORMS = '"messages", "prompt" and "completion", or "text"'
 _CHAT_KEYS = ("tools", "chat_template_kwargs")
-# These tell where a line came from. Any other key may hold what the user wants learnt.
-_BOOKKEEPING = ["id", "*_id", "uuid", "idx", "index", "source", "url", "meta", "metadata"]
-_BOOKKEEPING += ["timestamp", "created_at", "license", "dataset", "split", "parallel_tool_calls"]
 
 
 class RecordEncoder:
@@ -37,11 +35,9 @@ class RecordEncoder:
         self._sources = template_sources(tokenizer)
         self._templates: dict[str, ChatTemplate] = {}
 
-    def encode(self, given: Any) -> list[Example]:
+    def encode(self, given: dict[str, Any]) -> list[Example]:
         """An example may pass the limit, unless it is plain text."""
-        if not isinstance(given, dict):
-            raise ValueError(f"no JSON object. Put one on each line, with {FORMS}")
-        record = self._without_ignored(given)
+        record = in_our_layout(self._without_ignored(given), self.has_template)
         prompt, completion = record.get("prompt"), record.get("completion")
         if "messages" in record:
             _check_keys(record, "messages", *_CHAT_KEYS)
@@ -63,6 +59,17 @@ class RecordEncoder:
             return self._pieces(self._completion("", record["text"]))
         found = ", ".join(f"{key!r} ({type(value).__name__})" for key, value in given.items())
         raise ValueError(f"it has {found or 'no key'}, but needs {FORMS}, the last three as text")
+
+    @property
+    def has_template(self) -> bool:
+        return bool(self._sources)
+
+    def prompt(self, text: str) -> list[int]:
+        """The tokens behind which a server lets the model answer a text."""
+        if not self.has_template:
+            return self._tokenizer.encode(text, adds_special_tokens=True)
+        messages = [{"role": "user", "content": text}]
+        return self._tokenizer.encode(self._template("default").render(messages, {}, True))
 
     def _without_ignored(self, fields: dict[str, Any]) -> dict[str, Any]:
         return {k: v for k, v in fields.items() if v is not None and k not in self._ignored_keys}
@@ -94,7 +101,7 @@ class RecordEncoder:
         )
         if isinstance(given, list):
             given = [self._without_ignored(m) if isinstance(m, dict) else m for m in given]
-        messages = read_messages(given, lambda key: _is_bookkeeping(key) or template.reads(key))
+        messages = read_messages(given, lambda key: is_bookkeeping(key) or template.reads(key))
         finder = ReplyFinder(self._tokenizer, template, messages, {"tools": tools} | variables)
         return encode_conversation(finder, first_learnt, self.limit.tokens)
 
@@ -110,13 +117,9 @@ class RecordEncoder:
         return self._templates[name]
 
 
-def _is_bookkeeping(key: str) -> bool:
-    return any(fnmatch.fnmatchcase(key, pattern) for pattern in _BOOKKEEPING)
-
-
 def _check_keys(record: dict[str, Any], *read: str) -> None:
     filled = [key for key, value in record.items() if value not in ("", [], {})]
-    if unread := [key for key in filled if key not in read and not _is_bookkeeping(key)]:
+    if unread := [key for key in filled if key not in read and not is_bookkeeping(key)]:
         raise ValueError(
             f"{', '.join(map(repr, unread))} beside {read[0]!r} would not be learnt. Put all that "
             f"matters into one of {FORMS}; or give --ignore-keys {shlex.join(unread)}"

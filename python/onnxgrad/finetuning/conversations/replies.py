@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from onnxgrad.finetuning.chat_template import ChatTemplate
-from onnxgrad.finetuning.messages import Message, texts_in
+from onnxgrad.finetuning.conversations.chat_template import ChatTemplate
+from onnxgrad.finetuning.conversations.messages import Message, texts_in
 from onnxgrad.finetuning.tokenizer import Tokenizer, common_length
 
 _END_OF_QUESTION = "mark0end"

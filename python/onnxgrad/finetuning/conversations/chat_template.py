@@ -11,7 +11,7 @@ import jinja2.ext
 import jinja2.sandbox
 
 from onnxgrad.errors import ModelError
-from onnxgrad.finetuning.messages import REASONING_KEYS, Message
+from onnxgrad.finetuning.conversations.messages import REASONING_KEYS, Message
 from onnxgrad.finetuning.tokenizer import Tokenizer
 
 _PROBE_CALL = {

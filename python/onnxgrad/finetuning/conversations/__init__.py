@@ -1,0 +1,1 @@
+"""Turns conversations and texts into the tokens that a decoder learns."""
