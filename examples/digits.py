@@ -1,5 +1,6 @@
 """Trains a small classifier on scikit-learn's handwritten digits, on stock onnxruntime."""
 
+import math
 import os
 import tempfile
 from pathlib import Path
@@ -12,6 +13,7 @@ from sklearn.datasets import load_digits
 
 from onnxgrad import artifacts
 from onnxgrad.api import CheckpointState, Module, Optimizer
+from onnxgrad.finetuning import loop
 
 EPOCHS = 15
 BATCH_SIZE = 32
@@ -48,7 +50,6 @@ def main() -> None:
             loss=artifacts.LossType.CrossEntropyLoss,
             optimizer=artifacts.OptimType.AdamW,
             artifact_directory=directory,
-            additional_output_names=["logits"],
             target="standard",
         )
         print(report)
@@ -58,17 +59,17 @@ def main() -> None:
         optimizer = Optimizer(folder / "optimizer_model.onnx", module)
         optimizer.set_learning_rate(0.005)
 
-    for epoch in range(1, EPOCHS + 1):
-        module.train()
-        losses = []
-        for batch in np.array_split(rng.permutation(train), len(train) // BATCH_SIZE):
-            loss, _ = module(pixels[batch], labels[batch])
-            optimizer.step()
-            module.lazy_reset_grad()
-            losses.append(loss)
-        _, logits = module.eval()(pixels[test], labels[test])
-        accuracy = np.mean(logits.argmax(axis=1) == labels[test])
-        print(f"epoch {epoch:2}  loss {np.mean(losses):.4f}  held-out accuracy {accuracy:.1%}")
+        steps_per_epoch = math.ceil(len(train) / BATCH_SIZE)
+
+        def report_epoch(step: int, loss: float) -> None:
+            epoch, rest = divmod(step, steps_per_epoch)
+            if rest == 0:
+                accuracy = np.mean(module.predict(pixels[test]).argmax(axis=1) == labels[test])
+                print(f"epoch {epoch:2}  loss {loss:.4f}  held-out accuracy {accuracy:.1%}")
+
+        chosen = loop.shuffled_batches(list(train), BATCH_SIZE, EPOCHS * steps_per_epoch)
+        batches = ({"pixels": pixels[rows], "labels": labels[rows]} for rows in chosen)
+        loop.train(module, optimizer, batches, after_step=report_epoch)
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ from numpy.typing import NDArray
 
 from onnxgrad import artifacts
 from onnxgrad.api import CheckpointState, Module, Optimizer
+from onnxgrad.finetuning import loop
 
 HERE = Path(__file__).parent
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")
@@ -118,12 +119,8 @@ def train(checkpoint: Path, batches: Batches) -> list[float]:
     module = Module(checkpoint.with_name("training_model.onnx"), state)
     optimizer = Optimizer(checkpoint.with_name("optimizer_model.onnx"), module)
     optimizer.set_learning_rate(LEARNING_RATE)
-    losses = []
-    for tokens in batches:
-        losses.append(float(module(tokens, tokens)))  # The loss shifts the labels itself.
-        optimizer.step()
-        module.lazy_reset_grad()
-    return losses
+    # The loss shifts the labels itself.
+    return loop.train(module, optimizer, ({"input_ids": row, "labels": row} for row in batches))
 
 
 def train_on_training_runtime(directory: Path, batches: Batches, python: str) -> list[float]:

@@ -29,6 +29,7 @@ from tokenizers import Tokenizer
 import onnxgrad
 from onnxgrad import artifacts, ops
 from onnxgrad.api import CheckpointState, Module, Optimizer
+from onnxgrad.finetuning import loop
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 HELD_OUT = 16
@@ -109,7 +110,6 @@ def main() -> None:
             loss=ranking_loss,
             optimizer="adamw",
             artifact_directory=folder,
-            additional_output_names=["last_hidden_state"],
             target="standard",
             lora=["*.query.weight", "*.value.weight"],
         )
@@ -119,20 +119,12 @@ def main() -> None:
         optimizer = Optimizer(folder / "optimizer_model.onnx", module)
         optimizer.set_learning_rate(LEARNING_RATE)
 
-        def run(feeds: Feeds) -> Any:
-            return module(*(feeds[name] for name in module.input_names()))
-
         show("downloaded", before)
         rng = np.random.default_rng(0)
         for epoch in range(1, MOST_EPOCHS + 1):
-            module.train()
-            losses = []
-            for batch in np.split(rng.permutation(training), len(training) // BATCH_SIZE):
-                losses.append(run(encode(tokenizer, batch))[0])
-                optimizer.step()
-                module.lazy_reset_grad()
-            module.eval()
-            after = score(lambda feeds: run(feeds)[1], held_out)
+            batches = np.split(rng.permutation(training), len(training) // BATCH_SIZE)
+            losses = loop.train(module, optimizer, (encode(tokenizer, rows) for rows in batches))
+            after = score(lambda feeds: module.predict(**feeds), held_out)
             show(f"epoch {epoch:2}, loss {np.mean(losses):.3f}", after)
             if after[0] >= before[0] + WANTED_GAIN:
                 break

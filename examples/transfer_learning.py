@@ -29,6 +29,7 @@ from tokenizers import Tokenizer
 import onnxgrad
 from onnxgrad import api
 from onnxgrad.artifacts import generate_artifacts
+from onnxgrad.finetuning import loop
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 PACKAGES = ("asyncio", "email", "importlib", "logging", "unittest", "xml")
@@ -112,11 +113,7 @@ def train(classes: list[list[str]], folder: Path) -> api.CheckpointState:
         optimizer = api.Optimizer(folder / "optimizer_model.onnx", module)
         steps = [batch for epoch in range(epochs) for batch in batches(tokenizer, training, epoch)]
         schedule = api.CosineLRScheduler(optimizer, len(steps) // 10, len(steps), rate)
-        for batch in steps:
-            module(**batch)
-            optimizer.step()
-            schedule.step()
-            module.lazy_reset_grad()
+        loop.train(module, optimizer, steps, schedule=schedule)
         right = sum(
             (module.predict(**batch).argmax(1) == batch["labels"]).sum()
             for batch in batches(tokenizer, held_out)

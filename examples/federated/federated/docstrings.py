@@ -12,7 +12,7 @@ from federated.task import Indices, Task
 from onnxgrad.api import Module
 from onnxgrad.artifacts import generate_artifacts
 from onnxgrad.finetuning.batches import IGNORED, as_batch
-from onnxgrad.finetuning.records import RecordEncoder
+from onnxgrad.finetuning.conversations.records import RecordEncoder
 from onnxgrad.finetuning.source import Source
 from onnxgrad.finetuning.tokenizer import Tokenizer
 from onnxgrad.flower import Batch

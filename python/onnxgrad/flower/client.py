@@ -2,7 +2,7 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from onnxgrad._arguments import StrPath
 from onnxgrad.api import Module, Optimizer
 from onnxgrad.errors import ModelError, OptionError
+from onnxgrad.finetuning import loop
 from onnxgrad.flower._weights import ARRAYS, CONFIG, EXAMPLES, ORIGIN, Weights
 
 Batch = Mapping[str, NDArray[Any]]  # By the inputs' names, with the examples along the first axis.
@@ -52,22 +53,22 @@ class LocalTrainer:
         optimizer.set_learning_rate(learning_rate)
         starts = [(p, p.data.copy()) for p in self.module._chosen(True)] if proximal_mu else []
 
-        def step(batch: Batch) -> Mapping[str, float]:
-            loss = _loss(self.module.train(), batch)
+        def pull_towards_start() -> None:
             for parameter, start in starts:
                 parameter.grad = proximal_mu * (parameter.data - start) + np.asarray(parameter.grad)
-            optimizer.step()
-            self.module.lazy_reset_grad()
-            return {"train_loss": loss}
 
-        return _mean_over_examples(step, batches)
+        sizes: list[int] = []
+        counted = _counted(batches, sizes)
+        losses = loop.train(self.module, optimizer, counted, before_update=pull_towards_start)
+        return _mean_over_examples([{"train_loss": loss} for loss in losses], sizes)
 
     def evaluate(self, batches: Iterable[Batch], metrics: Metrics | None = None) -> MetricRecord:
         def measure(batch: Batch) -> Mapping[str, float]:
-            loss = _loss(self.module.eval(), batch)
+            loss = float(loop.run(self.module.eval(), batch)[0].item())
             return {"eval_loss": loss, **(metrics(self.module, batch) if metrics else {})}
 
-        return _mean_over_examples(measure, batches)
+        sizes: list[int] = []
+        return _mean_over_examples([*map(measure, _counted(batches, sizes))], sizes)
 
 
 def client_app(
@@ -137,27 +138,24 @@ def client_app(
     return app
 
 
-def _loss(module: Module, batch: Batch) -> float:
-    outputs = module(**batch)
-    return float((outputs[0] if isinstance(outputs, tuple) else outputs).item())
-
-
-def _mean_over_examples(
-    measure: Callable[[Batch], Mapping[str, float]], batches: Iterable[Batch]
-) -> MetricRecord:
-    sums: dict[str, float] = defaultdict(float)
-    examples = 0
+def _counted(batches: Iterable[Batch], sizes: list[int]) -> Iterator[Batch]:
+    """The batches that hold examples. `sizes` receives how many."""
     for batch in batches:
         if not isinstance(batch, Mapping):
             raise OptionError(
                 f"a batch is a {type(batch).__name__}. Give a dict of the inputs by name."
             )
-        size = next((len(tensor) for tensor in batch.values() if tensor.ndim), 1)
-        if size == 0:
-            continue
-        examples += size
-        for name, mean in measure(batch).items():
-            sums[name] += float(mean) * size
-    if not examples:
+        if size := next((len(tensor) for tensor in batch.values() if tensor.ndim), 1):
+            sizes.append(size)
+            yield batch
+
+
+def _mean_over_examples(means: Sequence[Mapping[str, float]], sizes: list[int]) -> MetricRecord:
+    if not sizes:
         raise OptionError("there are no examples in this round. Give at least one batch.")
+    sums: dict[str, float] = defaultdict(float)
+    for of_batch, size in zip(means, sizes):
+        for name, mean in of_batch.items():
+            sums[name] += float(mean) * size
+    examples = sum(sizes)
     return MetricRecord({EXAMPLES: examples, **{n: total / examples for n, total in sums.items()}})
