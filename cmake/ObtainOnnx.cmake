@@ -6,21 +6,7 @@ set(ONNXGRAD_ONNX_SHA256 71c1e22aaca5228f64475bdc6b0ae95b71156967fcc0a0792df23ec
 
 set(ONNXGRAD_ONNX_ARCHIVE "" CACHE FILEPATH "A local copy of ONNX's source release, for offline builds")
 
-function(onnxgrad_run step)
-  execute_process(COMMAND ${ARGN} RESULT_VARIABLE status OUTPUT_VARIABLE log ERROR_VARIABLE log)
-  if(NOT status EQUAL 0)
-    message(FATAL_ERROR "${log}\nCould not ${step}; the output is above.")
-  endif()
-endfunction()
-
-# pip does the download, so that the user's index, proxy and certificates apply.
-function(onnxgrad_download_onnx folder)
-  file(WRITE "${folder}/requirement.txt"
-       "onnx==${ONNXGRAD_ONNX_VERSION} --hash=sha256:${ONNXGRAD_ONNX_SHA256}\n")
-  onnxgrad_run("download ONNX with pip (offline, set ONNXGRAD_ONNX_ARCHIVE)"
-               "${Python_EXECUTABLE}" -m pip download --no-deps --no-binary onnx
-               --dest "${folder}" -r "${folder}/requirement.txt")
-endfunction()
+include("${CMAKE_CURRENT_LIST_DIR}/PinnedSource.cmake")
 
 function(onnxgrad_build_onnx prefix)
   file(LOCK "${prefix}.lock" GUARD FUNCTION)
@@ -31,17 +17,8 @@ function(onnxgrad_build_onnx prefix)
   find_package(Python REQUIRED COMPONENTS Interpreter)
   set(work "${prefix}.work")
   file(REMOVE_RECURSE "${work}" "${prefix}")
-
-  set(archive "${ONNXGRAD_ONNX_ARCHIVE}")
-  if(NOT archive)
-    onnxgrad_download_onnx("${work}")
-    set(archive "${work}/onnx-${ONNXGRAD_ONNX_VERSION}.tar.gz")
-  endif()
-  file(SHA256 "${archive}" found)
-  if(NOT found STREQUAL ONNXGRAD_ONNX_SHA256)
-    message(FATAL_ERROR "${archive} has the SHA-256 ${found}, not ${ONNXGRAD_ONNX_SHA256}.")
-  endif()
-  file(ARCHIVE_EXTRACT INPUT "${archive}" DESTINATION "${work}")
+  onnxgrad_unpack_source(onnx ${ONNXGRAD_ONNX_VERSION} ${ONNXGRAD_ONNX_SHA256}
+                         ONNXGRAD_ONNX_ARCHIVE "${work}")
 
   # The lite runtime registers no descriptors, so a second ONNX in the process cannot clash with it.
   onnxgrad_run("configure ONNX" "${CMAKE_COMMAND}" -G "${CMAKE_GENERATOR}"

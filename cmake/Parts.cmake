@@ -18,14 +18,30 @@ function(onnxgrad_compile_by_folder target)
   endforeach()
 endfunction()
 
-# onnxgrad_add_part(FOLDER DEPENDENCY...), where a dependency is an earlier part or any target.
-function(onnxgrad_add_part folder)
-  set(target onnxgrad_${folder})
+function(onnxgrad_add_folder_library target folder)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cc)
   add_library(${target} STATIC ${sources})
   set_target_properties(${target} PROPERTIES CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
   target_compile_options(${target} PRIVATE -fno-semantic-interposition -ffunction-sections)
   onnxgrad_compile_by_folder(${target})
+endfunction()
+
+# For the trainer's parts: the time goes into onnxruntime, and apps care for size.
+function(onnxgrad_compile_for_size)
+  if(NOT ONNXGRAD_SANITIZE)
+    foreach(target IN LISTS ARGN)
+      target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-Os>)
+    endforeach()
+    # Only these two loop over elements.
+    set_source_files_properties(train/buffer.cc checkpoint/finite.cc PROPERTIES
+      COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+  endif()
+endfunction()
+
+# onnxgrad_add_part(FOLDER DEPENDENCY...), where a dependency is an earlier part or any target.
+function(onnxgrad_add_part folder)
+  set(target onnxgrad_${folder})
+  onnxgrad_add_folder_library(${target} ${folder})
 
   # The source root is on no include path. A part sees a link to its own folder and those of its
   # dependencies, so an include that points upwards does not compile.

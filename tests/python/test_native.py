@@ -469,10 +469,10 @@ def test_the_library_is_small_and_stands_alone(tmp_path):
     library = BUILD / "libonnxgrad_train.so"
     subprocess.run(["strip", "-o", tmp_path / "stripped", library], check=True)
     assert (tmp_path / "stripped").stat().st_size < 1 << 20
-    needed = subprocess.check_output(["ldd", library], text=True)
-    assert "libonnx" not in needed and "protobuf" not in needed
-    needed = subprocess.check_output(["ldd", shutil.which("train-artifacts")], text=True)
-    assert not re.search("libonnx|protobuf|absl", needed)
+    for binary in library, shutil.which("train-artifacts"):
+        dynamic = subprocess.check_output(["readelf", "-d", binary], text=True)
+        needed = set(re.findall(r"\(NEEDED\).*\[(?:lib)?([^.-]+)", dynamic))
+        assert {"c", "stdc++"} <= needed <= {"c", "m", "dl", "pthread", "ld", "stdc++", "gcc_s"}
     symbols = subprocess.check_output(["nm", "-Dj", "--defined-only", library], text=True).split()
     header = (ROOT / "include/onnxgrad/train.h").read_text()
     assert set(symbols) == set(re.findall(r"(Onnxgrad\w+)\(", header))
