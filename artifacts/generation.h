@@ -21,6 +21,7 @@ struct Generation {
   Leniency leniency;
   std::vector<ModelFile::Ptr> files;  // All that are read, the model first.
   ModelFile::Ptr original;            // A copy that no pass edits. An adopted set may lack it.
+  std::vector<ModelFile::Ptr> other_files;  // Of Options::other_files, unedited too.
   std::optional<Optimizer> optimizer;
   GradientRegistry custom_rules;
   std::optional<Rules> rules;  // The built-in ones and those.

@@ -12,6 +12,7 @@
 #include "artifacts/loss_scale.h"
 #include "artifacts/memory_budget.h"
 #include "artifacts/new_head.h"
+#include "artifacts/other_files.h"
 #include "artifacts/summary.h"
 #include "artifacts/validate.h"
 #include "artifacts/weigher.h"
@@ -46,7 +47,7 @@ unsigned Destinations(const Generation& g) {
 
 absl::Status RecordOriginal(Generation& g) {
   ASSIGN_OR_RETURN(g.manifest.original,
-                   DescribeOriginal(*g.files.front(), g.model_path, g.options));
+                   DescribeOriginal(*g.files.front(), g.other_files, g.model_path, g.options));
   g.original = std::make_shared<ModelFile>(*g.files.front());
   return absl::OkStatus();
 }
@@ -259,7 +260,9 @@ struct Pass {
 constexpr Pass kFromModel[] = {
     // stage                run                           needs                    gives
     {"reading the model",   LoadRules,                    kNothing,                kRules},
+    {"reading the model",   OpenOtherFilesOfModel,        kNothing,                kNothing},
     {"reading the model",   RecordOriginal,               kNothing,                kNothing},
+    {"reading the model",   JoinOtherFiles,               kNothing,                kNothing},
     {"reading the model",   FreeTheBatch,                 kNothing,                kNothing},
     {"reading the model",   ReadModel,                    kRules,                  kModel},
     {"reading the model",   AddNewHead,                   kModel,                  kNothing},
@@ -269,6 +272,7 @@ constexpr Pass kFromModel[] = {
     {"reading the model",   CheckPinnedDims,              kLoss,                   kNothing},
     {"choosing parameters", StopNamedGradients,           kLoss,                   kStopped},
     {"choosing parameters", ChooseWhatTrains,             kStopped,                kParameters},
+    {"choosing parameters", CheckOtherFiles,              kParameters,             kNothing},
     {"choosing parameters", WarnOfIdleRules,              kParameters,             kNothing},
     {"differentiating",     MakeWeigher,                  kParameters,             kNothing},
     {"differentiating",     MakeEvalGraph,                kParameters,             kEvalGraph},

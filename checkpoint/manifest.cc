@@ -216,8 +216,12 @@ void Read(const OrderedJson& json, Manifest& manifest) {
   if (json.contains("lr_scale")) json["lr_scale"].get_to(manifest.lr_scale);
   manifest.recompute = json.value("recompute", false);
   manifest.free_batch = json.value("free_batch", false);
-  if (json.contains("original"))
-    manifest.original = {json["original"].value("path", ""), json["original"].at("fingerprint")};
+  if (json.contains("original")) {
+    const auto& original = json["original"];
+    manifest.original = {original.value("path", ""), original.at("fingerprint")};
+    if (original.contains("other_files"))
+      original["other_files"].get_to(manifest.original->other_files);
+  }
   if (json.contains("export")) Read(json["export"], manifest.export_plan);
   json.at("checkpoint").get_to(manifest.checkpoint);
   Read(json.at("forward_outputs"), manifest.forward_outputs);
@@ -262,8 +266,10 @@ std::string FormatManifest(const Manifest& manifest) {
                             {"inputs", Write(model.inputs)},
                             {"outputs", Write(model.outputs)}};
   }
-  if (const auto& original = manifest.original)
+  if (const auto& original = manifest.original) {
     json["original"] = {{"path", original->path}, {"fingerprint", original->fingerprint}};
+    if (!original->other_files.empty()) json["original"]["other_files"] = original->other_files;
+  }
   json["export"] = Write(manifest.export_plan);
   json["files"] = Write(manifest.files);
   json["referenced_files"] = Write(manifest.referenced_files);

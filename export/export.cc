@@ -9,6 +9,7 @@
 #include "export/from_original.h"
 #include "export/original.h"
 #include "export/peft.h"
+#include "export/several_files.h"
 #include "export/trained_weights.h"
 #include "onnx_io/proto_walk.h"
 #include "targets/onnxblock.h"
@@ -73,6 +74,12 @@ absl::StatusOr<Files> CutInPlaceOfOriginal(ExportJob& job, const std::string& na
 
 absl::StatusOr<Files> WholeModel(ExportJob& job, const std::string& name,
                                  bool was_given_eval_model) {
+  if (HasSeveralFiles(job)) {
+    if (!job.options.output_names.empty()) return CutEvalModel(job, name);
+    absl::StatusOr<Files> files = EditSeveralFiles(job, name);
+    if (!IsObstacle(files.status())) return files;
+    return Refusal("the model's files cannot be written: ", files.status().message(), ".");
+  }
   if (job.options.model.empty() && !(job.set.manifest && job.set.manifest->original))
     return PlanGivesWhatIsWanted(job) ? FromPlan(job, name) : CutEvalModel(job, name);
   const absl::StatusOr<ModelFile::Ptr> original = OpenOriginal(job);
@@ -105,6 +112,7 @@ absl::StatusOr<Files> Adapters(ExportJob& job) {
           "`--format peft` writes no model. Drop `--output-name` and `--external-data`.");
     return PeftFiles(job);
   }
+  if (HasSeveralFiles(job)) return Obstacle("the model consists of several files");
   ASSIGN_OR_RETURN(const ModelFile::Ptr original, OpenOriginal(job));
   ASSIGN_OR_RETURN(std::optional<Files> files, EditOriginal(job, original, kTunedModelFile));
   if (files) return *std::move(files);
@@ -147,7 +155,10 @@ absl::StatusOr<ExportReport> ExportModel(const fs::path& artifacts, const fs::pa
     ASSIGN_OR_RETURN(job.eval_file, ModelFile::Open(job.set.eval_model));
     MendOnnxblockModel(job.eval_file->mutable_proto());
     RETURN_IF_ERROR(LoadWeights(job));
-    ASSIGN_OR_RETURN(settled.model, KeepOriginalIfReplaced(job, output));
+    // Several files are not kept aside, and so cannot be replaced.
+    if (!HasSeveralFiles(job)) {
+      ASSIGN_OR_RETURN(settled.model, KeepOriginalIfReplaced(job, output));
+    }
     return Export(job, artifacts, output);
   }));
   return std::move(job.report);

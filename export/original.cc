@@ -49,11 +49,35 @@ absl::StatusOr<ModelFile::Ptr> OpenAndCheck(const fs::path& path, ExportJob& job
 
 }  // namespace
 
-absl::StatusOr<Manifest::Original> DescribeOriginal(ModelFile& model, const fs::path& path,
-                                                    const Options& options) {
-  ASSIGN_OR_RETURN(std::string fingerprint, ModelFingerprint(model, options.on_progress));
-  return Manifest::Original{path.empty() ? "" : PathToOriginal(options.output_directory, path),
-                            std::move(fingerprint)};
+absl::StatusOr<Manifest::Original> DescribeOriginal(ModelFile& model,
+                                                    const std::vector<ModelFile::Ptr>& other_files,
+                                                    const fs::path& path, const Options& options) {
+  Manifest::Original original{path.empty() ? "" : PathToOriginal(options.output_directory, path)};
+  ASSIGN_OR_RETURN(original.fingerprint, ModelFingerprint(model, options.on_progress));
+  for (const ModelFile::Ptr& file : other_files) {
+    ASSIGN_OR_RETURN(std::string fingerprint, ModelFingerprint(*file, options.on_progress));
+    original.other_files.emplace_back(file->paths().front().filename().string(),
+                                      std::move(fingerprint));
+  }
+  return original;
+}
+
+absl::StatusOr<std::vector<ModelFile::Ptr>> OpenOtherFiles(ExportJob& job,
+                                                           const ModelFile& original) {
+  std::vector<ModelFile::Ptr> files;
+  for (const auto& [name, expected] : job.set.manifest.value().original.value().other_files) {
+    const fs::path path = original.directory() / fs::path(name).filename();
+    ASSIGN_OR_RETURN(const ModelFile::Ptr file, ModelFile::Open(path));
+    ASSIGN_OR_RETURN(const std::string found, ModelFingerprint(*file, job.options.on_progress));
+    if (!SameFingerprint(found, expected)) {
+      return Refusal(Quote(path),
+                     " is not the file that the artifacts were made from. Put that one beside ",
+                     original.label(), ".");
+    }
+    std::ranges::copy(file->paths(), std::back_inserter(job.set.files));
+    files.push_back(file);
+  }
+  return files;
 }
 
 absl::StatusOr<fs::path> KeepOriginalIfReplaced(ExportJob& job, const fs::path& output) {

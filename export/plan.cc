@@ -10,6 +10,7 @@
 #include "checkpoint/file_names.h"
 #include "export/from_eval_model.h"
 #include "export/from_original.h"
+#include "export/several_files.h"
 #include "export/trained_weights.h"
 #include "onnx_io/proto_walk.h"
 
@@ -102,6 +103,7 @@ class Planner {
   }
 
   absl::StatusOr<std::vector<OutputFile>> ExportWithPlaceholders() {
+    if (HasSeveralFiles(job_)) return Obstacle("the model consists of several files");
     for (const StoredTensor& stored : set_.checkpoint.tensors) {
       Tensor tensor{stored.tensor->dtype, stored.tensor->dims};
       tensor.data = Placeholder(stored.tensor->data.size(), {.tensor = stored.name});

@@ -26,6 +26,7 @@ struct LossContext {
   const UnpinnedShape& unpinned_shape;
   const ImportedModel& model;
   Ports& inputs;       // Of the artifacts.
+  Ports& outputs;      // Of the artifacts, after the loss.
   Settings& settings;  // For the manifest.
   std::vector<std::string>& warnings;
 

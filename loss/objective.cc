@@ -242,7 +242,7 @@ absl::StatusOr<Objective> AttachLoss(Arena& arena, ImportedModel& model,
                    : loss_model.file != nullptr
                        ? LossFromFile(arena, given, loss_model, model, result)
                        : BuiltInLoss(arena, {options, given, unpinned_shape, model, result.inputs,
-                                             objective.settings, warnings}));
+                                             result.outputs, objective.settings, warnings}));
   loss.role = Role::kLoss;
   if (options.loss == LossType::kNone) WarnOfDoubleActivation(loss.value, warnings);
   objective.settings["output"] = loss.name;

@@ -141,6 +141,13 @@ std::optional<size_t> SkippedIndex(const onnx::TensorProto& tensor) {
   return std::nullopt;
 }
 
+void ShiftSkippedIndex(onnx::TensorProto& tensor, size_t count) {
+  const std::optional<size_t> index = SkippedIndex(tensor);
+  for (auto& entry : *tensor.mutable_external_data()) {
+    if (index && entry.key() == kSkippedKey) entry.set_value(std::to_string(*index + count));
+  }
+}
+
 std::string FieldHeader(int field, uint64_t length) {
   std::array<uint8_t, kLongestHeader> buffer = {};
   uint8_t* end = CodedOutputStream::WriteTagToArray(field * 8 + 2, buffer.data());

@@ -18,6 +18,9 @@ absl::Status ParseLazily(const Bytes& file, onnx::ModelProto& model, std::vector
 // The index into `skipped` that the tensor claims. The caller must check its range.
 std::optional<size_t> SkippedIndex(const onnx::TensorProto& tensor);
 
+// For a list that has gained `count` entries at its start.
+void ShiftSkippedIndex(onnx::TensorProto& tensor, size_t count);
+
 // The start of a length-delimited field.
 std::string FieldHeader(int field, uint64_t length);
 

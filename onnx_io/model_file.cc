@@ -13,6 +13,7 @@
 #include "base/status.h"
 #include "onnx/defs/parser.h"
 #include "onnx_io/lazy_parse.h"
+#include "onnx_io/proto_walk.h"
 
 namespace onnxgrad {
 namespace {
@@ -258,6 +259,14 @@ absl::StatusOr<TensorPtr> ModelFile::Locate(const onnx::TensorProto& proto,
                          " needs ", *size, ". Export it again."));
   }
   return std::make_shared<const Tensor>(std::move(tensor));
+}
+
+onnx::ModelProto ModelFile::Adopt(const ModelFile& other) {
+  onnx::ModelProto proto = other.proto_;
+  for (onnx::TensorProto* tensor : AllTensors(proto)) ShiftSkippedIndex(*tensor, skipped_.size());
+  skipped_.insert(skipped_.end(), other.skipped_.begin(), other.skipped_.end());
+  data_files_.insert(other.data_files_.begin(), other.data_files_.end());
+  return proto;
 }
 
 std::map<std::string, std::string> ModelFile::metadata() const {

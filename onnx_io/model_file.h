@@ -49,6 +49,9 @@ class ModelFile {
   // Checks a tensor of this model and locates its data, without reading it.
   absl::StatusOr<TensorPtr> Locate(const onnx::TensorProto& tensor, const std::string& name);
 
+  // The proto of a file from the same folder, with tensors that this file can locate.
+  onnx::ModelProto Adopt(const ModelFile& other);
+
   // The model's own file, and the data files located so far.
   std::vector<std::filesystem::path> paths() const;
   // The data files alone, with links resolved.

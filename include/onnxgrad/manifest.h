@@ -67,6 +67,8 @@ struct Manifest {
     // Empty if the model was no file.
     std::string path;
     std::string fingerprint;
+    // Those of Options::other_files, in their order: each one's name and fingerprint.
+    std::vector<std::pair<std::string, std::string>> other_files;
   };
 
   // How the set alone gives the tuned model. All is empty before release 0.3.

@@ -35,7 +35,8 @@ enum class LossType : uint8_t {
   kHuber,
   kSoftCrossEntropy,
   kCtc,
-  kContrastive
+  kContrastive,
+  kDpo
 };
 enum class Reduction : uint8_t { kMean, kSum, kNone };  // kNone is for blocks alone.
 enum class OptimizerType : uint8_t { kNone, kAdamW, kSgd, kAdafactor };
@@ -165,6 +166,12 @@ struct Options {
   std::string padding_mask;
 
   bool coupled_decay = false;  // SGD adds the weight decay to the gradient, as PyTorch's does.
+
+  // The further files of a model, which lie beside it. The first that takes an encoder's results
+  // trains with it as one model. The export writes all of them.
+  std::vector<std::filesystem::path> other_files;
+
+  std::optional<double> beta;  // Of LossType::kDpo.
 };
 
 // The numbers that an option takes, with both ends included.
@@ -197,6 +204,8 @@ void ForEachOption(const auto& visit) {
   using O = Options;
 
   group = "Model";
+  add(&O::other_files, "other_files", "--other-files",
+      "An encoder's decoders, or a decoder's other forms", "FILE");
   add(&O::new_head, "new_head", "--new-head", "Puts a fresh linear layer for N classes at the end",
       "", {"from 1 to 16777216", 1, 0x1p24});
   add(&O::head_input, "head_input", "--head-input", "The tensor that it reads", "NAME");
@@ -248,6 +257,8 @@ void ForEachOption(const auto& visit) {
   add(&O::blank, "blank", "--blank", "The class that CTC takes for no label (default 0)", "",
       kNotNegative);
   add(&O::temperature, "temperature", "--temperature", "Of the contrastive loss (default 0.05)", "",
+      kPositive);
+  add(&O::beta, "beta", "--beta", "How closely DPO holds to the reference (default 0.1)", "",
       kPositive);
   add(&O::loss_scale, "loss_scale", "--loss-scale",
       "For float16: a fixed factor on the loss, in place of the dynamic one", "", kPositive);

@@ -102,6 +102,8 @@ def generate_artifacts(
     checkpoint: StrPath | None = None,
     padding_mask: str | None = None,
     coupled_decay: bool = False,
+    other_files: Iterable[StrPath] | None = None,
+    beta: float | None = None,
 ) -> _core.Report:
     """Writes the training, eval and optimizer models, the checkpoint and the manifest.
 
@@ -197,7 +199,7 @@ def _as_fields(arguments: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in arguments.items():
         if value is None or name not in _core.OPTION_GROUPS or name in ("loss", "optimizer"):
             continue
-        if name == "custom_grads" and isinstance(value, str | os.PathLike):
+        if name in ("custom_grads", "other_files") and isinstance(value, str | os.PathLike):
             value = [value]
         if name == "dim" and not isinstance(value, Mapping):
             raise wrong_type("dim", 'a mapping such as {"batch": 8}', value)

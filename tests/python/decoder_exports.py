@@ -113,7 +113,7 @@ merge_decoders(first, later, save_path=folder / "merged.onnx")
 """
 
 
-def _optimum_packages():
+def optimum_packages():
     requirements = Path(__file__).parents[2] / "requirements" / "optimum.txt"
     folder = CACHE.parent / f"optimum-{hashlib.sha256(requirements.read_bytes()).hexdigest()[:8]}"
     if not folder.exists():
@@ -130,6 +130,6 @@ def with_optimum(folder):
     """Llama with a past, and GPT-2 as a merged decoder."""
     for architecture in ("llama", "gpt2"):
         make_model(architecture).save_pretrained(folder / architecture)
-    environment = os.environ | {"PYTHONPATH": str(_optimum_packages())}
+    environment = os.environ | {"PYTHONPATH": str(optimum_packages())}
     subprocess.run([sys.executable, "-c", _OPTIMUM_SCRIPT, folder], env=environment, check=True)
     return {"llama": folder / "with_past" / "model.onnx", "gpt2": folder / "merged.onnx"}

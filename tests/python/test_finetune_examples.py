@@ -72,6 +72,15 @@ def learnt(tmp_path):
             "<user>a<end><assistant>b<end><user>c<end><assistant>[d<end>]",
         ),
         (
+            {"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]}
+            | {"system": "c"},
+            "<system>c<end><user>a<end><assistant>[b<end>]",
+        ),
+        (
+            {"instruction": "a", "input": "b", "output": "c"},
+            "<user>a\n\nb<end><assistant>[c<end>]",
+        ),
+        (
             reply(content=[{"type": "text", "text": "b"}], tool_calls=None, annotations=[]),
             "<user>a<end><assistant>[b<end>]",
         ),

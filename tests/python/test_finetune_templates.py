@@ -1,10 +1,10 @@
 """`finetune` under each chat template that TRL ships. The oracle is transformers' rendering."""
 
 import datetime
+import importlib.util
 import json
 import re
-import subprocess
-import sys
+from pathlib import Path
 
 import pytest
 import tokenizers
@@ -14,7 +14,6 @@ from onnxgrad.finetuning.conversations.records import RecordEncoder
 from onnxgrad.finetuning.source import LengthLimit
 from onnxgrad.finetuning.tokenizer import Tokenizer
 
-TRL = "trl==1.21.0"
 # What these models declare as their stop tokens, taken together.
 STOPS = """</s> <|im_end|> <|eot_id|> <|eom_id|> <end_of_turn> <turn|> <|tool_response> <|return|>
 <|call|> <|END_OF_TURN_TOKEN|> <｜end▁of▁sentence｜> <end_of_utterance> <|endoftext|>""".split()
@@ -72,11 +71,9 @@ TAKE_CALLS = ["qwen2_5", "qwen3", "qwen3_6", "qwen3_coder", "glm4moe", "gemma4",
 
 
 @pytest.fixture(scope="module")
-def templates(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("trl")
-    install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-compile"]
-    subprocess.run([*install, "--target", folder, TRL], check=True)
-    return {path.stem: path.read_text() for path in folder.glob("trl/chat_templates/*.jinja")}
+def templates():
+    folder = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
+    return {path.stem: path.read_text() for path in folder.glob("*.jinja")}
 
 
 def write_model(folder, name, template):

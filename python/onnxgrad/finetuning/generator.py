@@ -42,6 +42,8 @@ class Generator:
             options |= {"lora": self._patterns, "lora_rank": settings.lora_rank}
             options |= {"lora_alpha": settings.lora_alpha or 2 * settings.lora_rank}
             options |= {"seed": settings.seed}
+        if source.other_files:
+            options["other_files"] = [source.folder / name for name in source.other_files]
         own = self._task.artifact_options()
         try:
             return generate_artifacts(

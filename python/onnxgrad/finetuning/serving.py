@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from onnxgrad.errors import ModelError
 from onnxgrad.finetuning.loop import Batch
+from onnxgrad.finetuning.memory import free_memory
 from onnxgrad.finetuning.source import Source, read_json
 
 Arrays = dict[str, NDArray[Any]]
@@ -105,6 +106,16 @@ class Writer:
 
         inputs = self._decoder.inputs.items()
         return {name: empty(dims) for name, dims in inputs if name.startswith("past")}
+
+
+def can_serve(source: Source, memory_budget: int | None) -> bool:
+    """A large model may train in less memory than it takes to serve."""
+    size = sum(
+        (source.folder / name).stat().st_size
+        for name in source.files()
+        if name.startswith(source.model_file)
+    )
+    return 3 * size < (memory_budget or free_memory())
 
 
 def log_softmax(scores: NDArray[Any]) -> NDArray[np.float64]:

@@ -200,7 +200,7 @@ def _choose(source: str, files: list[str], wanted: str | None) -> str:
             f"{source!r} holds no ONNX model. Make one with `optimum-cli export onnx` or `python "
             "-m onnxruntime_genai.models.builder`, or choose a model that comes with one."
         )
-    if len(models) == 1 and not wanted:
+    if not wanted and len(_files_of_model(models[0], files)) == len(models):
         return models[0]
     raise OptionError(
         f"{source!r} has no {wanted or 'model.onnx'!r}. Give --model-file with one of: "

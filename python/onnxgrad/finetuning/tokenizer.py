@@ -93,7 +93,7 @@ class Tokenizer:
         return stops
 
 
-def common_length(first: str | list[int], second: str | list[int]) -> int:
+def common_length(first: Sequence[object], second: Sequence[object]) -> int:
     """The length of the start that both have."""
     pairs = enumerate(zip(first, second))
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))

@@ -10,9 +10,8 @@ from onnxgrad.finetuning.conversations.records import FORMS, RecordEncoder
 from onnxgrad.finetuning.data import Data
 from onnxgrad.finetuning.lengths import Lengths
 from onnxgrad.finetuning.loop import Batch
-from onnxgrad.finetuning.memory import free_memory
 from onnxgrad.finetuning.saved_run import first_day
-from onnxgrad.finetuning.serving import Writer
+from onnxgrad.finetuning.serving import Writer, can_serve
 from onnxgrad.finetuning.source import Kind, Source
 from onnxgrad.finetuning.task import Measure, Task
 from onnxgrad.finetuning.tokenizer import Tokenizer
@@ -44,7 +43,7 @@ class Chat(Task[Example]):
         return True
 
     def read(self, data: Data) -> list[list[Example]]:
-        encoder = self._encoder(Tokenizer(self.source.folder))
+        encoder = self.encoder(Tokenizer(self.source.folder))
         lengths = Lengths(encoder.limit)
         lines = data.table.convert(lambda record, line: lengths.fit(encoder.encode(record), line))
         lengths.report(data.table.label)
@@ -67,9 +66,7 @@ class Chat(Task[Example]):
         return len(example.tokens)
 
     def measure(self, folder: Source, examples: Sequence[Example]) -> Measure | None:
-        # A model may train in less memory than it takes to serve.
-        budget = self.settings.memory_budget or free_memory()
-        if 4 * self.source.outline.weight_count > budget / 2:
+        if not can_serve(folder, self.settings.memory_budget):
             return None
         tokenizer, writer, rows = Tokenizer(folder.folder), Writer(folder), []
         for example in sorted(examples, key=self.length)[:_SAMPLES]:
@@ -82,7 +79,7 @@ class Chat(Task[Example]):
 
     def answer(self, inputs: Sequence[str]) -> str:
         tokenizer, writer, answers = Tokenizer(self.source.folder), Writer(self.source), []
-        encoder = self._encoder(tokenizer)
+        encoder = self.encoder(tokenizer)
         for prompt in map(encoder.prompt, inputs):
             if not 0 < len(prompt) < encoder.limit.context:
                 raise OptionError("the input is empty, or longer than the model's context.")
@@ -90,7 +87,7 @@ class Chat(Task[Example]):
             answers.append(tokenizer.decode(writer.write(prompt, tokenizer.stops.values(), most)))
         return "\n".join(answers)
 
-    def _encoder(self, tokenizer: Tokenizer) -> RecordEncoder:
+    def encoder(self, tokenizer: Tokenizer) -> RecordEncoder:
         """It is not kept, since a large vocabulary takes hundreds of megabytes."""
         limit, day = (
             self.source.length_limit(self.settings.max_length),
