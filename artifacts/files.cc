@@ -136,7 +136,9 @@ absl::StatusOr<std::vector<OutputFile>> ModelFiles(Generation& g, const std::str
 
   std::vector<OutputFile> files;
   for (const Model* model : g.models.all()) {
-    ASSIGN_OR_RETURN(SavedModel saved, SaveModel(*model, WithRoles(save_options, *model), weights));
+    SaveOptions own = WithRoles(save_options, *model);
+    if (model->name == kFeaturesModel) own.metadata[kFeatureLayoutKey] = g.halves.value().layout;
+    ASSIGN_OR_RETURN(SavedModel saved, SaveModel(*model, own, weights));
     files.push_back({Text(options.prefix, model->name, kModelSuffix), std::move(saved.content)});
     g.manifest.models[model->name] = {
         {InfoOf(model->inputs), InfoOf(model->outputs)}, files.back().name, saved.ir_version};

@@ -14,6 +14,17 @@
 
 namespace onnxgrad {
 
+// A model whose frozen part is worth caching, cut in two. docs/artifacts.md describes the halves.
+struct Halves {
+  Model features;
+  std::string layout;  // The metadata for kFeatureLayoutKey.
+
+  // As in Generation, but with the features as further inputs.
+  Model forward;
+  Values roots;
+  TrainingGraphs graphs;
+};
+
 struct Generation {
   const Options& options;
   std::filesystem::path model_path;  // Empty if the model came as bytes.
@@ -33,6 +44,7 @@ struct Generation {
   Model forward;  // The model with its loss.
   Values roots;   // The outputs of `forward`, as the training model computes them.
   TrainingGraphs graphs;
+  std::optional<Halves> halves;
   ArtifactModels models;
   std::string weigher;  // The metadata for kWeigherKey, if the loss has one.
 

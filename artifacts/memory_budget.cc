@@ -2,10 +2,7 @@
 
 #include <algorithm>
 #include <limits>
-#include <map>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/numbers.h"
 #include "base/dim.h"
 
 namespace onnxgrad {
@@ -16,19 +13,6 @@ bool Exceeds(std::optional<uint64_t> bytes, const Options& options) {
 }
 
 }  // namespace
-
-absl::StatusOr<MemorySize> ParseMemorySize(const std::string& text) {
-  const std::map<std::string, double> units = {
-      {"", 1},         {"b", 1},      {"kb", 1e3},     {"mb", 1e6},   {"gb", 1e9},    {"k", 0x1p10},
-      {"kib", 0x1p10}, {"m", 0x1p20}, {"mib", 0x1p20}, {"g", 0x1p30}, {"gib", 0x1p30}};
-  const size_t end = std::min(text.find_first_not_of(" .0123456789"), text.size());
-  const auto unit = units.find(absl::AsciiStrToLower(absl::StripAsciiWhitespace(text.substr(end))));
-  double number = 0;
-  if (unit == units.end() || !absl::SimpleAtod(text.substr(0, end), &number) ||
-      number * unit->second >= 0x1p63)
-    return BadOption(Quote(text), " is not a size, such as 800MiB or 1.5GB");
-  return MemorySize{static_cast<uint64_t>(number * unit->second)};
-}
 
 absl::Status CheckMemoryBudget(Generation& g) {
   if (!g.options.memory_budget) return absl::OkStatus();

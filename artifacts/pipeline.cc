@@ -5,6 +5,7 @@
 
 #include "artifacts/adopt.h"
 #include "artifacts/check_options.h"
+#include "artifacts/features/halves.h"
 #include "artifacts/files.h"
 #include "artifacts/forward.h"
 #include "artifacts/groups.h"
@@ -22,6 +23,7 @@
 #include "blocks/tiles.h"
 #include "export/original.h"
 #include "ir/schema.h"
+#include "onnxgrad/runtime.h"
 #include "parameters/adapters/choose.h"
 #include "passes/eval_mode.h"
 #include "passes/fold_transposes.h"
@@ -83,6 +85,12 @@ absl::Status WarnOfIdleRules(Generation& g) {
   return absl::OkStatus();
 }
 
+absl::Status CutOffFrozenPart(Generation& g) {
+  // On target `ort`, a checkpoint may change the frozen weights.
+  if (!IsOrt(g)) g.halves = SplitAtFeatures(g);
+  return absl::OkStatus();
+}
+
 absl::Status MakeEvalGraph(Generation& g) {
   Model& evaluation = g.graphs.evaluation = g.forward;
   evaluation.name = "eval";
@@ -138,6 +146,26 @@ absl::Status ChooseOptimizer(Generation& g) {
   return g.optimizer ? ChooseGroups(g, *g.optimizer) : absl::OkStatus();
 }
 
+// Takes each half through the passes that the whole model has been through.
+absl::Status DifferentiateHalves(Generation& g) {
+  std::optional<Halves>& halves = g.halves;
+  if (!halves) return absl::OkStatus();
+  const auto whole = std::tuple(g.forward, g.roots, g.graphs);
+  g.forward = std::move(halves->forward);
+  g.roots = std::move(halves->roots);
+  for (const auto pass :
+       {MakeEvalGraph, FindComposites, TileLargeTensors, MakeTrainingGraph, AddBackwardPass})
+    RETURN_IF_ERROR(pass(g));
+  halves->graphs = std::exchange(g.graphs, {});
+
+  g.forward = halves->features;
+  g.roots = g.forward.roots();
+  RETURN_IF_ERROR(TileLargeTensors(g));
+  halves->features.SetRoots(g.roots);
+  std::tie(g.forward, g.roots, g.graphs) = whole;
+  return absl::OkStatus();
+}
+
 absl::Status LayOut(Generation& g) {
   g.report.opset = g.options.opset.value_or(
       std::clamp(g.model.opset, kOldestOutputOpset, IsOrt(g) ? kNewestOrtOpset : NewestOpset()));
@@ -151,7 +179,15 @@ absl::Status LayOut(Generation& g) {
                                       : LayOutForStandard(g.arena, g.graphs, g.optimizer));
   if (g.options.step_model && g.optimizer)
     g.models.step = StepModel(g.arena, g.models.training, trainable, *g.optimizer);
+  if (!g.halves) return absl::OkStatus();
+  ArtifactModels rest = LayOutForStandard(g.arena, g.halves->graphs, std::nullopt);
+  for (Model* model : rest.all()) model->name += kFromFeatures;
+  g.models.halves = {g.halves->features, rest.training, rest.evaluation};
   return absl::OkStatus();
+}
+
+bool Trains(const Model& model) {
+  return model.name.starts_with("training") || model.name == "step";
 }
 
 // Makes a pass of a function that returns the new roots of one model.
@@ -185,7 +221,7 @@ Values WithEarlyMasks(Generation& g, const Model& model) {
 }
 
 Values WithRecomputation(Generation& g, const Model& model) {
-  if (model.name != "training" && model.name != "step") return model.roots();
+  if (!Trains(model)) return model.roots();
   Values forward;
   for (const Port& port : model.outputs) {
     if (port.role == Role::kLoss || port.role == Role::kOutput || port.role == Role::kNextStatistic)
@@ -203,8 +239,7 @@ Values WithTiles(Generation& g, const Model& model) {
 }
 
 Values WithSeededNoise(Generation& g, const Model& model) {
-  const bool trains = model.name == "training" || model.name == "step";
-  return trains && !IsOrt(g) ? SeedRandomness(g.arena, model.roots()) : model.roots();
+  return Trains(model) && !IsOrt(g) ? SeedRandomness(g.arena, model.roots()) : model.roots();
 }
 
 Values GuardStatistics(Generation& g, const Model& model) {
@@ -221,6 +256,13 @@ absl::Status AddPrediction(Generation& g) {
   for (const Port& port : g.model.outputs) outputs.push_back(port.name);
   Model prediction = PredictionModel(g.models.evaluation, outputs);
   if (!IsOrt(g) && !prediction.outputs.empty()) g.models.prediction = std::move(prediction);
+  std::vector<Model>& halves = g.models.halves;
+  if (!g.models.prediction) halves.clear();
+  if (halves.empty()) return absl::OkStatus();
+  prediction = PredictionModel(halves.back(), outputs);
+  prediction.name += kFromFeatures;
+  halves.back().kept.clear();  // No export starts from that eval model.
+  halves.push_back(std::move(prediction));
   return absl::OkStatus();
 }
 
@@ -275,12 +317,14 @@ constexpr Pass kFromModel[] = {
     {"choosing parameters", CheckOtherFiles,              kParameters,             kNothing},
     {"choosing parameters", WarnOfIdleRules,              kParameters,             kNothing},
     {"differentiating",     MakeWeigher,                  kParameters,             kNothing},
+    {"differentiating",     CutOffFrozenPart,             kParameters,             kNothing},
     {"differentiating",     MakeEvalGraph,                kParameters,             kEvalGraph},
     {"differentiating",     FindComposites,               kParameters,             kComposites},
     {"differentiating",     TileLargeTensors,             kComposites,             kNothing},
     {"differentiating",     MakeTrainingGraph,            kComposites,             kTrainingGraph},
     {"differentiating",     ChooseOptimizer,              kParameters,             kOptimizer},
     {"differentiating",     AddBackwardPass,              kTrainingGraph | kOptimizer, kGradients},
+    {"differentiating",     DifferentiateHalves,          kGradients,              kNothing},
 };
 constexpr Pass kFromArtifacts[] = {
     {"reading the model",   AdoptArtifacts,               kNothing,                kGraphs},

@@ -106,6 +106,13 @@ absl::Status GiveView(const Buffer& buffer, const int64_t* dims, OnnxgradTensor*
   return Give({static_cast<int32_t>(buffer.dtype), buffer.dims.size(), dims, buffer.data}, view);
 }
 
+RecordStore::Limits LimitsFrom(int64_t memory, int64_t disk) {
+  RecordStore::Limits limits;
+  if (memory >= 0) limits.memory = memory;
+  if (disk >= 0) limits.disk = disk;
+  return limits;
+}
+
 absl::Status GiveRuntime(const absl::StatusOr<Runtime>& made, OnnxgradRuntime** runtime) {
   RETURN_IF_ERROR(made.status());
   return Give(new OnnxgradRuntime{*made}, runtime);
@@ -507,6 +514,19 @@ OnnxgradStatus* OnnxgradSetSeed(OnnxgradSession* session, int64_t seed) {
   return With(session, {}, [&](Session& self) {
     self.SetSeed(seed);
     return absl::OkStatus();
+  });
+}
+
+OnnxgradStatus* OnnxgradSetCacheLimits(OnnxgradSession* session, int64_t memory, int64_t disk) {
+  return With(session, {}, [&](const Session& self) {
+    if (self.features() != nullptr) self.features()->SetLimits(LimitsFrom(memory, disk));
+    return absl::OkStatus();
+  });
+}
+
+OnnxgradStatus* OnnxgradCountComputedFeatures(const OnnxgradSession* session, int64_t* count) {
+  return With(session, {NEEDED(count)}, [&](const Session& self) {
+    return Give(self.features() != nullptr ? self.features()->computed() : 0, count);
   });
 }
 

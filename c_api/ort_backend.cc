@@ -6,6 +6,7 @@
 
 #include "base/dim.h"
 #include "base/dtype.h"
+#include "train/features.h"
 #include "train/ports.h"
 
 namespace onnxgrad::train {
@@ -14,6 +15,8 @@ namespace {
 // The models of version 0.1 do not tell the app's roles apart, nor those of stored tensors.
 bool Agree(const PortInfo& listed, const PortInfo& declared) {
   if (listed.name != declared.name) return false;
+  if (listed.role == Role::kFeature)
+    return declared.role == listed.role && listed.type.dtype == declared.type.dtype;
   if (BelongsToApp(listed.role)) {
     return BelongsToApp(declared.role) &&
            (!IsTensor(listed.type) || listed.type.dtype == declared.type.dtype);
@@ -68,6 +71,7 @@ class OrtModel : public Model {
   const Signature& signature() const override { return signature_; }
   absl::StatusOr<std::string> Metadata(const char* key) const override;
   absl::StatusOr<Runner> Bind(const Buffers& buffers) const override;
+  absl::StatusOr<std::vector<Buffer>> Compute(const std::vector<Buffer>& inputs) const override;
   absl::Status CheckAgainstManifest(const std::string& file) const;
 
  private:
@@ -169,15 +173,37 @@ absl::StatusOr<Runner> OrtModel::Bind(const Buffers& buffers) const {
   };
 }
 
+absl::StatusOr<std::vector<Buffer>> OrtModel::Compute(const std::vector<Buffer>& inputs) const {
+  OrtBatch batch;
+  batch.features = inputs;
+  ASSIGN_OR_RETURN(const Runner run, Bind({}));
+  RETURN_IF_ERROR(run(&batch));
+  std::vector<Buffer> outputs;
+  for (Owned<OrtValue>& value : batch.outputs) {
+    ASSIGN_OR_RETURN(outputs.emplace_back(), runtime_.BufferOf(value.get()));
+    outputs.back().owner = std::move(value);
+  }
+  return outputs;
+}
+
 absl::Status OrtModel::Run(const Binding& binding, OrtBatch* batch,
                            const OrtRunOptions* options) const {
   const OrtApi& api = runtime_.api();
+  std::vector<const OrtValue*> given;
+  std::vector<Owned<OrtValue>> features;
+  if (batch != nullptr) {
+    given.assign(batch->inputs.begin(), batch->inputs.end());
+    for (const Buffer& feature : batch->features) {
+      ASSIGN_OR_RETURN(Owned<OrtValue> value, runtime_.ValueOf(feature));
+      given.push_back(features.emplace_back(std::move(value)).get());
+    }
+  }
   std::vector<const OrtValue*> feeds;
   size_t next_given = 0;
   for (const OrtValue* value : binding.inputs.values) {
-    if (value == nullptr && (batch == nullptr || next_given == batch->inputs.size()))
+    if (value == nullptr && next_given == given.size())
       return absl::InternalError("the model has an input that nothing supplies");
-    feeds.push_back(value != nullptr ? value : batch->inputs[next_given++]);
+    feeds.push_back(value != nullptr ? value : given[next_given++]);
   }
   std::vector<OrtValue*> results = binding.outputs.values;
   std::vector<Owned<OrtValue>> outputs;
@@ -226,6 +252,19 @@ absl::StatusOr<std::unique_ptr<Model>> OrtBackend::OpenEmbedded(const std::strin
                    runtime_.Make(api.ReleaseSession, api.CreateSessionFromArray, runtime_.env(),
                                  content.data(), content.size(), options.get()));
   return std::make_unique<OrtModel>(*this, signature, std::move(session));
+}
+
+bool OrtBackend::UsesFeatures() const {
+  return MayUseFeatures(files_.manifest(), std::bind_front(&SetFiles::Read, &files_));
+}
+
+absl::StatusOr<Buffer> OrtBackend::InputOf(const Batch& batch, size_t index) const {
+  absl::StatusOr<Buffer> buffer =
+      runtime_.BufferOf(static_cast<const OrtBatch&>(batch).inputs[index]);
+  if (buffer.ok()) return buffer;
+  return BadOption("the cache of features cannot read the input ", index, ": ",
+                   buffer.status().message(),
+                   " Give it there, or leave the features model out of the set.");
 }
 
 absl::StatusOr<OrtBatch> OrtBackend::BatchOf(std::span<const OrtValue* const> inputs) const {

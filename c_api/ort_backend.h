@@ -32,6 +32,8 @@ class OrtBackend : public Backend {
   absl::StatusOr<std::unique_ptr<Model>> Open(const std::string& kind) override;
   absl::StatusOr<std::unique_ptr<Model>> OpenEmbedded(const std::string& content,
                                                       const Signature& signature) override;
+  bool UsesFeatures() const override;
+  absl::StatusOr<Buffer> InputOf(const Batch& batch, size_t index) const override;
 
   const Runtime& runtime() const { return runtime_; }
   const SetFiles& files() const { return files_; }

@@ -43,6 +43,7 @@ struct ArtifactModels {
   std::optional<Model> optimizer;
   std::optional<Model> step;
   std::optional<Model> prediction;
+  std::vector<Model> halves;  // The features model and those that take its results, or none.
 
   std::vector<Model*> all();
 };
@@ -74,6 +75,7 @@ inline std::vector<Model*> ArtifactModels::all() {
   if (optimizer) models.push_back(&*optimizer);
   if (step) models.push_back(&*step);
   if (prediction) models.push_back(&*prediction);
+  for (Model& half : halves) models.push_back(&half);
   return models;
 }
 

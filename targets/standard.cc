@@ -129,7 +129,8 @@ Model PredictionModel(const Model& evaluation, const std::vector<std::string>& o
   }
   const ValueSet needed = NeededValues(model.roots());
   std::ranges::copy_if(evaluation.inputs, std::back_inserter(model.inputs), [&](const Port& port) {
-    return port.role == Role::kInput || needed.contains(port.value.def());
+    return port.role == Role::kInput || port.role == Role::kFeature ||
+           needed.contains(port.value.def());
   });
   return model;
 }

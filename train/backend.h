@@ -20,6 +20,7 @@ struct Batch {
   virtual ~Batch() = default;
 
   std::vector<Type> types;  // Of the inputs, in order. One that is no tensor has no element type.
+  std::vector<Buffer> features;  // For the model's inputs of that role, which follow the app's.
 };
 
 // Runs a model. The batch is null if the model has no port that is the app's.
@@ -35,6 +36,9 @@ class Model {
   // The ports that `buffers` does not name are the app's. A name that is no port overrides an
   // initializer. The model must outlive the result.
   virtual absl::StatusOr<Runner> Bind(const Buffers& buffers) const = 0;
+
+  // All outputs from all inputs, in main memory.
+  virtual absl::StatusOr<std::vector<Buffer>> Compute(const std::vector<Buffer>& inputs) const = 0;
 };
 
 class Backend {
@@ -43,6 +47,12 @@ class Backend {
 
   // `kind` is a key of Manifest::models.
   virtual absl::StatusOr<std::unique_ptr<Model>> Open(const std::string& kind) = 0;
+
+  // Whether the features model, and those that take its results, stand in for the usual ones.
+  virtual bool UsesFeatures() const = 0;
+
+  // One of the batch's inputs, in main memory. It must be a tensor of numbers.
+  virtual absl::StatusOr<Buffer> InputOf(const Batch& batch, size_t index) const = 0;
 
   // A small model that another holds in its metadata.
   virtual absl::StatusOr<std::unique_ptr<Model>> OpenEmbedded(const std::string& content,

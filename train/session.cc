@@ -25,7 +25,10 @@ absl::Status Misfit(const auto&... cause) {
 }  // namespace
 
 absl::Status Session::Open() {
-  ASSIGN_OR_RETURN(training_.model, backend_->Open("training"));
+  if (backend_->UsesFeatures()) {
+    ASSIGN_OR_RETURN(features_, FeatureCache::Open(*backend_));
+  }
+  ASSIGN_OR_RETURN(training_.model, OpenModel("training"));
   const Signature& signature = training_.model->signature();
   if (std::ranges::none_of(signature.outputs, [](const PortInfo& port) {
         return port.role == Role::kGradient || port.role == Role::kInputGradient;
@@ -56,6 +59,15 @@ absl::Status Session::Open() {
     parameter.is_ignored = !stored.contains(name);
   }
   return absl::OkStatus();
+}
+
+absl::StatusOr<std::unique_ptr<Model>> Session::OpenModel(const std::string& kind) {
+  return backend_->Open(features_ ? kind + kFromFeatures : kind);
+}
+
+absl::Status Session::Prepare(const std::string& kind, const Signature& model, Batch& batch) {
+  RETURN_IF_ERROR(CheckInputs(model, batch.types));
+  return features_ ? features_->Supply(kind, model, batch) : absl::OkStatus();
 }
 
 absl::StatusOr<Buffers> Session::StoredInputs(const Model& model) {
@@ -142,7 +154,7 @@ int64_t Session::IntProperty(const char* name) const {
 absl::Status Session::TrainStep(Batch& batch) {
   constexpr uint64_t kLow32Bits = 0xFFFFFFFF;
   RETURN_IF_ERROR(state_->CheckWhole());
-  RETURN_IF_ERROR(CheckInputs(training_.model->signature(), batch.types));
+  RETURN_IF_ERROR(Prepare("training", training_.model->signature(), batch));
   const bool overwrites = gradients_->is_reset() || gradients_->sums().empty();
   if (!overwrites && !run_into_spare_) {
     ASSIGN_OR_RETURN(const Buffers* spare, gradients_->spare());
@@ -175,7 +187,7 @@ absl::StatusOr<const Signature*> Session::SignatureOf(const std::string& kind) {
   if (kind == "training") return &training_.model->signature();
   if (!inference_.contains(kind)) {
     BoundModel opened;
-    ASSIGN_OR_RETURN(opened.model, backend_->Open(kind));
+    ASSIGN_OR_RETURN(opened.model, OpenModel(kind));
     ASSIGN_OR_RETURN(const std::string origin, opened.model->Metadata(kOriginKey));
     if (origin != origin_) {
       return Refusal("the ", kind, " model has other frozen weights or adapters than the training ",
@@ -192,7 +204,7 @@ absl::StatusOr<const Signature*> Session::SignatureOf(const std::string& kind) {
 absl::Status Session::Infer(const std::string& kind, Batch& batch) {
   RETURN_IF_ERROR(state_->CheckWhole());
   ASSIGN_OR_RETURN(const Signature* signature, SignatureOf(kind));
-  RETURN_IF_ERROR(CheckInputs(*signature, batch.types));
+  RETURN_IF_ERROR(Prepare(kind, *signature, batch));
   return inference_.at(kind).run(&batch);
 }
 

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "train/features.h"
 #include "train/gradients.h"
 #include "train/state.h"
 
@@ -29,6 +30,9 @@ class Session {
 
   // The state of a dynamic loss scale, by the parameter that it is saved with. Empty without one.
   const Buffers& loss_scale() const { return loss_scale_; }
+
+  // Null unless the set has a features model.
+  FeatureCache* features() const { return features_.get(); }
 
   // A step that fails changes nothing.
   absl::Status TrainStep(Batch& batch);
@@ -55,6 +59,9 @@ class Session {
     Runner run;
   };
 
+  absl::StatusOr<std::unique_ptr<Model>> OpenModel(const std::string& kind);
+  absl::Status Prepare(const std::string& kind, const Signature& model, Batch& batch);
+
   // The checkpoint's tensors that the model takes, by its ports. Allocates those of a nominal one.
   absl::StatusOr<Buffers> StoredInputs(const Model& model);
   absl::Status CheckFit(const Buffers& used, const std::string& origin);
@@ -68,6 +75,7 @@ class Session {
   std::vector<std::string> warnings_;
   std::string origin_;
 
+  std::unique_ptr<FeatureCache> features_;
   BoundModel training_;
   Runner run_into_spare_;  // For the batches that add to the first.
   std::map<std::string, BoundModel> inference_;

@@ -26,6 +26,14 @@ CLI::Option* AddCount(CLI::App& app, const std::string& flag, auto& field, const
   });
 }
 
+void AddSize(CLI::App& app, const std::string& flag, int64_t& field, const char* help) {
+  AddNumber(app, flag, "0 or a size such as 200MiB", help, [&field](const std::string& text) {
+    const absl::StatusOr<MemorySize> size = ParseMemorySize(text);
+    if (size.ok()) field = static_cast<int64_t>(size->count);
+    return size.ok();
+  })->type_name("SIZE");
+}
+
 CLI::Option* AddFile(CLI::App& app, const std::string& flag, std::string& field, const char* help) {
   return app.add_option(flag, field, help)->type_name("FILE");
 }
@@ -79,6 +87,10 @@ void AddFlags(CLI::App& app, TrainRequest& request) {
             });
   AddCount(app, "--save-every", request.save_every,
            "Also writes the checkpoint after each N updates");
+  AddSize(app, "--cache-memory", request.cache_memory,
+          "For the results of the model's frozen part (default 64MiB)");
+  AddSize(app, "--cache-disk", request.cache_disk,
+          "For those beyond that, in $TMPDIR or /var/tmp (default 8GiB)");
   AddCount(app, "--threads", request.threads, "Default: one for each core");
   app.add_option("--prefix", request.prefix, "That of the set's files");
   AddFile(app, "--runtime", request.runtime,

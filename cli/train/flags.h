@@ -29,6 +29,8 @@ struct TrainRequest {
   int64_t warmup = 0;
   int64_t total_steps = 0;  // 0 for where this run ends.
   int32_t threads = 0;
+  int64_t cache_memory = -1;  // In bytes. Negative for the default.
+  int64_t cache_disk = -1;
   std::optional<float> learning_rate;
   std::optional<uint64_t> shuffle;
   std::optional<int64_t> seed;

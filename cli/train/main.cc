@@ -191,6 +191,8 @@ class Run {
     if (!request_.load_from.empty()) RETURN_IF_ERROR(LoadFrom(request_.load_from, state_));
     RETURN_IF_ERROR(
         Check(OnnxgradCreateSession(runtime_, nullptr, state_, manifest_path.c_str(), &session_)));
+    RETURN_IF_ERROR(
+        Check(OnnxgradSetCacheLimits(session_, request_.cache_memory, request_.cache_disk)));
     if (request_.seed) RETURN_IF_ERROR(Check(OnnxgradSetSeed(session_, *request_.seed)));
     float rate = 0;
     RETURN_IF_ERROR(Check(OnnxgradGetLearningRate(session_, &rate)));

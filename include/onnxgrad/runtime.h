@@ -49,6 +49,9 @@ inline constexpr char kFeaturesModel[] = "features";
 inline constexpr char kFromFeatures[] = "_from_features";
 inline constexpr char kFeatureLayoutKey[] = "onnxgrad.features";
 
+// The last input of a features model that takes a mask: how many positions of each example count.
+inline constexpr char kLengthsInput[] = "onnxgrad.lengths";
+
 // A key in each model's metadata_props, whose value is the same for the models of one set.
 inline constexpr char kSetKey[] = "onnxgrad.set";
 

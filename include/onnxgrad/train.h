@@ -187,6 +187,15 @@ OnnxgradStatus* OnnxgradCancel(OnnxgradSession* session);
 // The checkpoint keeps both.
 OnnxgradStatus* OnnxgradSetSeed(OnnxgradSession* session, int64_t seed);
 
+// If the set has a features model, the session computes the frozen part once for each example. It
+// keeps the results in `memory` bytes, and beyond those in `disk` bytes of a file without a name in
+// $TMPDIR or /var/tmp. A negative number stands for the default, 64 MiB or 8 GiB. Two zeros turn
+// the cache off. The call forgets what was kept.
+OnnxgradStatus* OnnxgradSetCacheLimits(OnnxgradSession* session, int64_t memory, int64_t disk);
+
+// For how many examples the features model has run. Zero if the session uses none.
+OnnxgradStatus* OnnxgradCountComputedFeatures(const OnnxgradSession* session, int64_t* count);
+
 // Updates the parameters with `grad_scale` times the gradients. 1/n after n train steps gives the
 // update of one large batch. It needs a train step since the last update or reset. Gradients that
 // are not finite change nothing, not even the count of steps, and the tenth such step in a row

@@ -195,6 +195,12 @@ class TrainingSession {
   }
   double GetGradientNorm() const { return detail::Get<double>(OnnxgradGetGradientNorm, get()); }
   void SetSeed(int64_t seed) { detail::Check(OnnxgradSetSeed(get(), seed)); }
+  void SetCacheLimits(int64_t memory, int64_t disk) {
+    detail::Check(OnnxgradSetCacheLimits(get(), memory, disk));
+  }
+  int64_t CountComputedFeatures() const {
+    return detail::Get<int64_t>(OnnxgradCountComputedFeatures, get());
+  }
   void LazyResetGrad() { detail::Check(OnnxgradLazyResetGrad(get())); }
   Ort::Value GetGradient(const std::string& name) const {
     return detail::CopyOf(detail::Get<OnnxgradTensor>(OnnxgradGetGradient, get(), name.c_str()));

@@ -17,8 +17,8 @@ bool IsSize(const Node& node, size_t operand) {
          (operand == 1 && (node.Is("Reshape") || node.Is("Expand") || node.Is("Tile")));
 }
 
-// Whether the node treats the positions along `axis` of its operand apart, and in order, provided
-// that the axis keeps its size.
+}  // namespace
+
 bool KeepsApart(const Node& node, size_t operand, int64_t axis) {
   const NodeView n = View(node);
   const std::string& op = node.op_type;
@@ -143,8 +143,6 @@ bool KeepsApart(const Node& node, size_t operand, int64_t axis) {
                        "QLinearConv", "Resize", "RotaryEmbedding", "SkipLayerNormalization",
                        "SkipSimplifiedLayerNormalization", "SpaceToDepth"}));
 }
-
-}  // namespace
 
 std::optional<Shape> SizesIn(Value value) {
   const std::optional<Contents>& contents = value.def()->contents;

@@ -43,6 +43,10 @@ class ExampleTracker {
   ValueSet counts_;
 };
 
+// Whether the node treats the positions along `axis` of its operand apart, and in order, provided
+// that the axis keeps its size.
+bool KeepsApart(const Node& node, size_t operand, int64_t axis);
+
 // The elements of a small tensor of integers, if they are known.
 std::optional<Shape> SizesIn(Value value);
 

@@ -30,6 +30,17 @@ T Checked(absl::StatusOr<T> result) {
   return *std::move(result);
 }
 
+Buffer Borrowed(const TensorData& data) {
+  return Checked(train::Borrow(data.dtype, data.dims, const_cast<char*>(data.bytes.data())));
+}
+
+// `data` is a TensorData, which the result keeps alive.
+Buffer Holding(const py::object& data) {
+  Buffer buffer = Borrowed(data.cast<const TensorData&>());
+  buffer.owner = std::make_shared<py::object>(data);
+  return buffer;
+}
+
 // An object with the methods read() and write(bytes).
 struct PythonMemory : train::DeviceMemory {
   PythonMemory(py::object memory, size_t size) : memory(std::move(memory)), size(size) {}
@@ -51,7 +62,7 @@ struct PythonBatch : train::Batch {
   py::object outputs;
 };
 
-// An object with the members signature, metadata(key) and bind(buffers).
+// An object with the members signature, metadata(key), bind(buffers) and compute(buffers).
 class PythonModel : public train::Model {
  public:
   explicit PythonModel(py::object model)
@@ -67,11 +78,11 @@ class PythonModel : public train::Model {
     return [run = model_.attr("bind")(buffers)](train::Batch* batch) {
       if (batch != nullptr) {
         auto& own = static_cast<PythonBatch&>(*batch);
-        own.outputs = run(own.inputs);
+        own.outputs = run(own.inputs, own.features);
         return absl::OkStatus();
       }
       try {
-        run(py::tuple());
+        run(py::tuple(), py::tuple());
         return absl::OkStatus();
       } catch (const py::error_already_set& error) {
         // Ctrl-C comes before or after an update, never within, so the state is still whole.
@@ -81,13 +92,20 @@ class PythonModel : public train::Model {
     };
   }
 
+  absl::StatusOr<std::vector<Buffer>> Compute(const std::vector<Buffer>& inputs) const override {
+    std::vector<Buffer> outputs;
+    for (const py::object& data : model_.attr("compute")(inputs).cast<std::vector<py::object>>())
+      outputs.push_back(Holding(data));
+    return outputs;
+  }
+
  private:
   py::object model_;
   Signature signature_;
 };
 
-// An object with the methods open(kind), open_embedded(content, signature) and allocate(dtype,
-// dims).
+// An object with the members open(kind), open_embedded(content, signature), uses_features,
+// read_input(value) and allocate(dtype, dims).
 class PythonBackend : public train::Backend {
  public:
   explicit PythonBackend(py::object backend) : backend_(std::move(backend)) {}
@@ -102,6 +120,13 @@ class PythonBackend : public train::Backend {
         backend_.attr("open_embedded")(py::bytes(content), Signature(signature)));
   }
 
+  bool UsesFeatures() const override { return backend_.attr("uses_features").cast<bool>(); }
+
+  absl::StatusOr<Buffer> InputOf(const train::Batch& batch, size_t index) const override {
+    return Holding(backend_.attr("read_input")(
+        static_cast<const PythonBatch&>(batch).inputs[py::int_(index)]));
+  }
+
   absl::StatusOr<Buffer> Allocate(DType dtype, const Ints& dims) override {
     py::object memory = backend_.attr("allocate")(dtype, dims);
     if (memory.is_none()) return train::Zeros(dtype, dims);
@@ -113,10 +138,6 @@ class PythonBackend : public train::Backend {
  private:
   py::object backend_;
 };
-
-Buffer Borrowed(const TensorData& data) {
-  return Checked(train::Borrow(data.dtype, data.dims, const_cast<char*>(data.bytes.data())));
-}
 
 std::shared_ptr<State> StateOf(const absl::StatusOr<CheckpointFile>& file) {
   auto state = std::make_shared<State>();
@@ -180,6 +201,12 @@ void BindModelFiles(py::module_& module) {
              [](const std::string& kind, const std::string& set, const std::string& training_set) {
                Check(CheckSameSet(kind, set, training_set));
              });
+  module.def("may_use_features", [](const Manifest& manifest, const std::filesystem::path& folder) {
+    return train::MayUseFeatures(
+        manifest, [&](const std::string& name) { return Bytes::OfFile(folder / name); });
+  });
+  module.attr("FEATURES_MODEL") = std::string(kFeaturesModel);
+  module.attr("FROM_FEATURES") = std::string(kFromFeatures);
   module.attr("NOISE_KEY") = std::string(kNoiseKey);
   module.attr("NOISE_INPUT_ADDENDUM") = py::bytes(train::NoiseInputAddendum());
 }
@@ -218,6 +245,17 @@ void BindSession(py::module_& module) {
              train::Copy(Borrowed(value), sum);
              self.gradients().MarkAsNew();
            })
+      .def("set_cache_limits",
+           [](const Session& self, std::optional<uint64_t> memory, std::optional<uint64_t> disk) {
+             const train::RecordStore::Limits usual;
+             if (self.features() != nullptr)
+               self.features()->SetLimits(
+                   {memory.value_or(usual.memory), disk.value_or(usual.disk)});
+           })
+      .def_property_readonly("computed_features",
+                             [](const Session& self) {
+                               return self.features() != nullptr ? self.features()->computed() : 0;
+                             })
       .def("set_seed", &Session::SetSeed)
       .def("parameter_names", &Session::ParameterNames);
 

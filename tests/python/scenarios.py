@@ -4,11 +4,13 @@ A scenario takes `start(folder, checkpoint=None)`, which gives a driver with the
 empty folder. A refusal raises `Refused`.
 
     train(**feeds), evaluate(**feeds)     the loss
+    predict(**feeds)                      the model's first output
+    limit_cache(memory), computed()       the cache of features, without a disk; its count
     update(scale=1), reset()              the optimizer's step; the reset of the gradients
     set_rate(x), set_seed(n), schedule(decay, warmup, total, peak)
     gradient_norm(), save(path)
 
-The expected values come from closed forms in NumPy.
+The expected values come from closed forms in NumPy, or from the plain path.
 """
 
 import shutil
@@ -16,6 +18,7 @@ import shutil
 import numpy as np
 import pytest
 import safetensors.numpy
+from frozen_models import padded, text_model, without_features
 from generated_sets import generate
 from model_runs import assert_close
 from support import build_model, normal
@@ -211,3 +214,57 @@ def files_of_two_sets_are_refused(start, folder):
             driver = start(mixed)
             driver.train(x=X, labels=LABELS)
             driver.evaluate(x=X, labels=LABELS)
+
+
+@scenario
+def frozen_features_are_computed_once_for_each_example(start, folder):
+    graph = """g (float[n, 3] x, float[3] shift) => (float[n, 4] y) {
+        a = Add(x, shift)  b = MatMul(a, wide)  c = Tanh(b)  d = MatMul(c, square)  e = Tanh(d)
+        f = MatMul(e, narrow)  y = MatMul(f, W) }"""
+    frozen = {
+        "wide": normal(3, 900),
+        "square": normal(900, 900) / 30,
+        "narrow": normal(900, 3) / 30,
+    }
+    options = "--loss", "cross-entropy", "--requires-grad", "W", *SGD
+    driver = start(generate(build_model(graph, frozen | {"W": W}), folder, *options).folder)
+    driver.set_rate(0.5)
+    shift, weight = normal(3), W
+
+    def features(x, shift=shift):
+        return np.tanh(np.tanh((x + shift) @ frozen["wide"]) @ frozen["square"]) @ frozen["narrow"]
+
+    for rows, computed in ([0, 1, 0], 2), ([5, 1], 3), ([1, 5, 0], 3):
+        loss, gradient = loss_and_gradient(weight, features(X[rows]), LABELS[rows])
+        assert_close(take_step(driver, x=X[rows], shift=shift, labels=LABELS[rows]), loss)
+        assert driver.computed() == computed
+        weight = weight - 0.5 * gradient
+    loss = loss_and_gradient(weight, features(X))[0]
+    assert_close(driver.evaluate(x=X, shift=shift, labels=LABELS), loss)
+    assert_close(driver.predict(x=X, shift=shift), features(X) @ weight)
+    assert driver.computed() == 6
+    assert_close(driver.predict(x=X, shift=-shift), features(X, -shift) @ weight)
+    assert driver.computed() == 12
+    driver.limit_cache(0)
+    for computed in 18, 24:
+        assert_close(driver.predict(x=X, shift=shift), features(X) @ weight)
+        assert driver.computed() == computed
+
+
+@scenario
+def a_text_is_found_under_other_padding_unless_the_padding_is_read(start, folder):
+    options = "--loss", "cross-entropy", "--requires-grad", "head", *SGD
+    artifacts = generate(text_model(), folder, *options).folder
+    cached, plain = start(artifacts), start(without_features(artifacts))
+    texts = [3, 1], [4, 1, 5], [2]
+    labelled, on_left = padded(texts, 4), padded(texts, 4)
+    labelled["labels"][0, 3] = 1
+    on_left["mask"][1, 0] = 0
+    steps = (padded(texts, 3), 3), (padded(texts[::-1], 7), 3), (labelled, 4), (on_left, 5)
+    for feeds, computed in steps:
+        assert_close(take_step(cached, **feeds), take_step(plain, **feeds))
+        assert_close(cached.gradient_norm(), plain.gradient_norm())
+        assert_close(cached.evaluate(**feeds), plain.evaluate(**feeds))
+        assert (cached.computed(), plain.computed()) == (computed, 0)
+    del on_left["labels"]
+    assert_close(cached.predict(**on_left), plain.predict(**on_left))

@@ -23,12 +23,16 @@ class PythonDriver:
         self.optimizer = api.Optimizer(models[2], self.module)
         self.reset, self.set_seed = self.module.lazy_reset_grad, self.module.set_seed
         self.set_rate, self.scheduler = self.optimizer.set_learning_rate, None
+        self.predict, self.computed = self.module.predict, self.module.count_computed_features
 
     def train(self, **feeds):
         return self.module.train()(**feeds)
 
     def evaluate(self, **feeds):
         return self.module.eval()(**feeds)
+
+    def limit_cache(self, memory):
+        self.module.set_cache_limits(memory, 0)
 
     def update(self, scale=1):
         self.optimizer.step(scale)
@@ -57,6 +61,17 @@ class CDriver:
 
     def evaluate(self, **feeds):
         return self.trainer.run("EvalStep", *feeds.values())[0]
+
+    def predict(self, **feeds):
+        return self.trainer.run("Predict", *feeds.values())[0]
+
+    def limit_cache(self, memory):
+        self.trainer.call("SetCacheLimits", ctypes.c_int64(memory), ctypes.c_int64(0))
+
+    def computed(self):
+        count = ctypes.c_int64()
+        self.trainer.call("CountComputedFeatures", ctypes.byref(count))
+        return count.value
 
     def update(self, scale=1):
         self.trainer.call("OptimizerStep", ctypes.c_double(scale))

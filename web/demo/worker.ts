@@ -15,7 +15,8 @@ const STEPS = 120;
 const BATCH_SIZE = 24;
 const LEARNING_RATE = 0.005;
 const NEVER = -1e4; // A logit far below any that the head gives.
-const SHAKE = 0.25; // A few examples go a long way if each step sees them distorted anew.
+const SHAKE = 0.25; // A few examples go a long way if the steps see them distorted.
+const DISTORTIONS = 48; // Of each example. The session computes the features of each only once.
 
 env.wasm.numThreads = 1; // The network is small, and further threads would each run this file.
 
@@ -24,16 +25,26 @@ const context = new OffscreenCanvas(SIDE, SIDE).getContext('2d', {
 }) as OffscreenCanvasRenderingContext2D;
 let held: { id: string; session: Promise<TrainingSession | undefined> } | undefined;
 
-function pixelsOf(drawings: Drawing[], shake = 0): Tensor {
-  const pixels = new Float32Array(drawings.length * SIDE * SIDE);
-  drawings.forEach((drawing, index) => {
-    paint(context, drawing, 2 / SIDE, fitted(drawing, shake));
-    const { data } = context.getImageData(0, 0, SIDE, SIDE);
-    for (let i = 0; i < SIDE * SIDE; i++) {
-      pixels[index * SIDE * SIDE + i] = (data[4 * i + 3] as number) / 255;
-    }
-  });
-  return new Tensor(pixels, [drawings.length, 1, SIDE, SIDE]);
+function imageOf(drawing: Drawing, shake = 0): Float32Array {
+  paint(context, drawing, 2 / SIDE, fitted(drawing, shake));
+  const { data } = context.getImageData(0, 0, SIDE, SIDE);
+  return new Float32Array(SIDE * SIDE).map((_, i) => (data[4 * i + 3] as number) / 255);
+}
+
+function pixelsOf(images: Float32Array[]): Tensor {
+  const pixels = new Float32Array(images.length * SIDE * SIDE);
+  for (const [index, image] of images.entries()) pixels.set(image, index * SIDE * SIDE);
+  return new Tensor(pixels, [images.length, 1, SIDE, SIDE]);
+}
+
+/** Gives one of the drawing's distorted images with each call. */
+function distortionsOf(drawing: Drawing): () => Float32Array {
+  const images: Float32Array[] = [];
+  return () => {
+    const index = Math.floor(Math.random() * DISTORTIONS);
+    images[index] ??= imageOf(drawing, SHAKE);
+    return images[index];
+  };
 }
 
 function scoresOf(logits: Tensor | undefined, row: number): number[] {
@@ -73,11 +84,12 @@ const trainer = {
     const session = await TrainingSession.create({ url });
     session.setLearningRate(LEARNING_RATE);
     const classes = [...examples.keys()];
+    const sources = examples.map((drawings) => drawings.map(distortionsOf));
     for (let step = 0; step < STEPS; step++) {
       const labels = Array.from({ length: BATCH_SIZE }, () => pick(classes));
-      const drawings = labels.map((label) => pick(examples[label] as Drawing[]));
+      const images = labels.map((label) => pick(sources[label] ?? [])());
       const { loss, logits } = await session.runTrainStep({
-        pixels: pixelsOf(drawings, SHAKE),
+        pixels: pixelsOf(images),
         labels: new Tensor('int64', labels),
       });
       await session.runOptimizerStep();
@@ -97,7 +109,7 @@ const trainer = {
     const session = await sessionOf(url, model);
     if (!session) return null;
     if (drawing.length === 0) return [];
-    return scoresOf((await session.predict({ pixels: pixelsOf([drawing]) })).logits, 0);
+    return scoresOf((await session.predict({ pixels: pixelsOf([imageOf(drawing)]) })).logits, 0);
   },
 
   /** The tuned model. A class without a name gets a bias with which it never wins. */

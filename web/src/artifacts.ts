@@ -1,7 +1,14 @@
 // Reads the files of a set, and opens its models on onnxruntime-web.
 
 import { env, type InferenceSession } from 'onnxruntime-web';
-import { type ListedFile, type Manifest, type Model, parseManifest } from './manifest.js';
+import { FeatureCache } from './features.js';
+import {
+  type ListedFile,
+  type Manifest,
+  type Model,
+  parseManifest,
+  usingFeatures,
+} from './manifest.js';
 import { metadataOf, withInitializerAsInput } from './model_bytes.js';
 import { Queue } from './queue.js';
 import { type OpenModel, openModel } from './runtime.js';
@@ -69,6 +76,18 @@ async function readFile(read: ReadFile, name: string): Promise<Uint8Array> {
   }
 }
 
+/** Nothing if the set has no features model or the app has left it out, or in an insecure page. */
+async function findFeatures(manifest: Manifest, read: ReadFile): Promise<FeatureCache | undefined> {
+  const model = manifest.models.features;
+  if (!model || !globalThis.crypto?.subtle) return undefined;
+  try {
+    const layout = metadataOf(await readFile(read, model.file)).get('onnxgrad.features');
+    return new FeatureCache(model, JSON.parse(layout ?? ''));
+  } catch {
+    return undefined; // The usual models give the same results.
+  }
+}
+
 export class Artifacts {
   /** That of the training model, which is opened first. docs/artifacts.md lists the keys. */
   #metadata = new Map<string, string>();
@@ -77,6 +96,7 @@ export class Artifacts {
     readonly manifest: Manifest,
     private readonly read: ReadFile,
     private readonly options: SessionOptions,
+    readonly features?: FeatureCache,
   ) {}
 
   static async find(source: Source, options: SessionOptions): Promise<Artifacts> {
@@ -87,7 +107,9 @@ export class Artifacts {
       );
     }
     const read = readerOf(source);
-    return new Artifacts(parseManifest(await readFile(read, 'manifest.json')), read, options);
+    const manifest = parseManifest(await readFile(read, 'manifest.json'));
+    const features = await findFeatures(manifest, read);
+    return new Artifacts(features ? usingFeatures(manifest) : manifest, read, options, features);
   }
 
   get origin(): string {

@@ -21,13 +21,17 @@ export interface ListedFile {
   size: number;
 }
 
+type Network = 'training' | 'eval' | 'prediction';
+
 export interface Manifest {
   format_version: number;
   generator: string;
   target: string;
   checkpoint: string;
   recompute?: boolean;
-  models: { training: Model; eval?: Model; optimizer?: Model; prediction?: Model };
+  models: { training: Model } & Partial<
+    Record<'optimizer' | 'features' | Network | `${Network}_from_features`, Model>
+  >;
   export?: { file?: string; id?: string; obstacle?: string };
   files: ListedFile[];
   referenced_files?: ListedFile[];
@@ -37,6 +41,15 @@ export const ADOPT = 'generate-artifacts --adopt FOLDER -o NEW --target standard
 
 export function withRole(ports: Port[], ...roles: string[]): Port[] {
   return ports.filter((port) => roles.includes(port.role));
+}
+
+/** The manifest with the models that take features in place of the usual ones. */
+export function usingFeatures(manifest: Manifest): Manifest {
+  const models = { ...manifest.models };
+  for (const kind of ['training', 'eval', 'prediction'] as const) {
+    models[kind] = models[`${kind}_from_features`] as Model;
+  }
+  return { ...manifest, models };
 }
 
 export function parseManifest(bytes: Uint8Array): Manifest {

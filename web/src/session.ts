@@ -87,7 +87,11 @@ export class TrainingSession {
     const sessions: Sessions = new Map();
     try {
       const data = artifacts.readExternalData();
-      for (const model of [models.training, models.optimizer]) {
+      for (const model of [
+        models.training,
+        artifacts.features && models.features,
+        models.optimizer,
+      ]) {
         if (model) sessions.set(model, await artifacts.open(model, data));
       }
       const weigher = await artifacts.openWeigher();
@@ -114,7 +118,10 @@ export class TrainingSession {
       const data = checkedFeeds(feeds, this.#training, this.#training);
       const { noiseInput } = this.artifacts;
       const noise = noiseInput ? { [noiseInput]: this.state.noiseKey } : {};
-      const outputs = await this.#run(this.#training, { ...data, ...noise });
+      const outputs = await this.#run(this.#training, {
+        ...(await this.#withFeatures('training', data)),
+        ...noise,
+      });
       const weight = await this.#weigh(data);
       signal.throwIfAborted();
       const gradients: ByParameter = new Map();
@@ -202,6 +209,16 @@ export class TrainingSession {
     return this.#inTurn(() => this.state.setSeed(BigInt(seed)));
   }
 
+  /** The bytes for the results of the model's frozen part, by default 64 MiB. It forgets them. */
+  setCacheLimit(bytes?: number): Promise<void> {
+    return this.#inTurn(() => this.artifacts.features?.setLimit(bytes));
+  }
+
+  /** For how many examples the features model has run. Zero if the session uses none. */
+  countComputedFeatures(): Promise<number> {
+    return this.#inTurn(() => this.artifacts.features?.computed ?? 0);
+  }
+
   /** The number of elements. Without `trainableOnly`, running statistics count too. */
   getParametersSize(trainableOnly = true): Promise<number> {
     return this.#inTurn(() => this.#sizeOf(this.#parameters(trainableOnly)));
@@ -258,6 +275,7 @@ export class TrainingSession {
     return this.#queue.run(() => {
       this.#isReleased = true;
       this.state.tensors.clear();
+      this.artifacts.features?.setLimit(0);
       this.#gradients.reset();
       return releaseAll(this.sessions);
     });
@@ -303,10 +321,17 @@ export class TrainingSession {
   #infer(kind: 'eval' | 'prediction', feeds: Feeds): Promise<Results> {
     return this.#step(async (signal) => {
       const model = this.#model(kind);
-      const outputs = await this.#run(model, checkedFeeds(feeds, model, this.#training));
+      const data = checkedFeeds(feeds, model, this.#training);
+      const outputs = await this.#run(model, await this.#withFeatures(kind, data));
       signal.throwIfAborted();
       return resultsOf(model, outputs);
     });
+  }
+
+  async #withFeatures(kind: string, data: Feeds): Promise<Feeds> {
+    const { features, manifest } = this.artifacts;
+    const compute = (inputs: Feeds) => this.#run(manifest.models.features as Model, inputs);
+    return { ...data, ...(await features?.supply(kind, data, compute)) };
   }
 
   /** The batch's weight among accumulated ones, such as its number of labels. */

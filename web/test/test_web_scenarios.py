@@ -20,12 +20,17 @@ class WebDriver:
         self.session = refusing(web.create, folder, **options)
         self.reset, self.set_seed = self.session.lazyResetGrad, self.session.setSeed
         self.set_rate, self.gradient_norm = self.session.setLearningRate, self.session.gradientNorm
+        self.computed = self.session.countComputedFeatures
+        self.limit_cache = self.session.setCacheLimit
 
     def train(self, **feeds):
         return refusing(self.session.runTrainStep, feeds)["loss"]
 
     def evaluate(self, **feeds):
         return refusing(self.session.runEvalStep, feeds)["loss"]
+
+    def predict(self, **feeds):
+        return next(iter(refusing(self.session.predict, feeds).values()))
 
     def update(self, scale=1):
         refusing(self.session.runOptimizerStep, {"gradScale": scale})

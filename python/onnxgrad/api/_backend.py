@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from onnxgrad.api._buffer import (
     as_value,
     element_type,
     owning_value,
+    to_tensor_data,
 )
 from onnxgrad.api._session import Provider, open_session
 from onnxgrad.api._sources import HeldEvalModel, ModelSource
@@ -48,8 +50,11 @@ class Model:
     def metadata(self, key: str) -> str:
         return str(self._session.get_modelmeta().custom_metadata_map.get(key, ""))
 
-    def bind(self, buffers: Mapping[str, _core.Buffer]) -> Callable[[Sequence[Any]], list[Any]]:
+    def bind(self, buffers: Mapping[str, _core.Buffer]) -> Callable[..., list[Any]]:
         return _BoundModel(self._session, buffers).run
+
+    def compute(self, inputs: Sequence[_core.Buffer]) -> list[_core.TensorData]:
+        return [to_tensor_data(array) for array in self.bind({})((), inputs)]
 
 
 @dataclass
@@ -61,15 +66,20 @@ class Backend:
     options: SessionOptions | None
     providers: Sequence[Provider]
     recomputes: bool
+    uses_features: bool
 
     def open(self, kind: str) -> Model:
-        if kind == "training":
-            return self._open(self.training_model, kind)
+        use = kind.removesuffix(_core.FROM_FEATURES)
+        if use in ("training", _core.FEATURES_MODEL):
+            return self._open(self.training_model, "training", kind)
         if self.eval_model is None:
-            purpose = "predict" if kind == "prediction" else "eval mode"
+            purpose = "predict" if use == "prediction" else "eval mode"
             raise OptionError(f"{purpose} needs the eval model. Pass eval_model_uri to the Module.")
         with self.eval_model.as_it_was() as source:
-            return self._open(source, kind)
+            return self._open(source, "eval", kind)
+
+    def read_input(self, value: Any) -> _core.TensorData:
+        return to_tensor_data(value.numpy() if isinstance(value, OrtValue) else value)
 
     def open_embedded(self, content: bytes, signature: _core.Signature) -> Model:
         options = SessionOptions()
@@ -79,7 +89,10 @@ class Backend:
     def allocate(self, dtype: _core.DType, dims: Sequence[int]) -> DeviceMemory | None:
         return None if self.device == CPU else DeviceMemory(dtype, dims, self.device)
 
-    def _open(self, source: ModelSource, kind: str) -> Model:
+    def _open(self, source: ModelSource, source_kind: str, kind: str) -> Model:
+        if self.uses_features and isinstance(source, Path):
+            prefix = source.name.removesuffix(f"{source_kind}_model.onnx")
+            source = source.with_name(f"{prefix}{kind}_model.onnx")
         session = open_session(
             source, kind, self.options, self.providers, recomputes=self.recomputes
         )
@@ -144,10 +157,15 @@ class _BoundModel:
         for name, value in self._written_values.items():
             self._binding.bind_ortvalue_output(name, value)
 
-    def run(self, inputs: Sequence[Any]) -> list[Any]:
+    def run(self, inputs: Sequence[Any], features: Sequence[_core.Buffer]) -> list[Any]:
         """The user's outputs: OrtValues if all inputs are, and else arrays."""
+        are_values = inputs and all(isinstance(given, OrtValue) for given in inputs)
+        inputs = [*inputs, *map(as_array, features)]
         try:
-            return self._run_bound(inputs) if self._is_bindable else self._run_unbound(inputs)
+            if not self._is_bindable:
+                return self._run_unbound(inputs)
+            outputs = self._run_bound(inputs)
+            return [owning_value(array) for array in outputs] if are_values else outputs
         except Exception as error:  # onnxruntime's exceptions have no common base.
             described = "".join(
                 f"\n  {value.name}: {value.type}{value.shape}, given {_describe(given)}"
@@ -176,9 +194,7 @@ class _BoundModel:
             return []
         values = binding.get_outputs_as_ortvaluevector()
         # An output that is an input or a weight shares that one's memory, so each is copied.
-        outputs = [np.array(values[index].numpy()) for index in range(len(self._output_names))]
-        are_values = inputs and all(isinstance(given, OrtValue) for given in inputs)
-        return [owning_value(array) for array in outputs] if are_values else outputs
+        return [np.array(values[index].numpy()) for index in range(len(self._output_names))]
 
     def _run_unbound(self, inputs: Sequence[Any]) -> list[Any]:
         """For strings and sequences, which onnxruntime cannot bind."""

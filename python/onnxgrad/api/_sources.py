@@ -72,6 +72,8 @@ class HeldEvalModel:
             paths = [source, *source.parent.glob("*frozen_weights.data")]
             if manifest := manifest_of(source, "eval"):
                 paths += [source.parent / file.name for file in manifest.referenced_files]
+                parts = [m for k, m in manifest.models.items() if k.endswith(_core.FROM_FEATURES)]
+                paths += [source.parent / model.file for model in parts]
         closer = contextlib.ExitStack()
         weakref.finalize(self, closer.close)
         self._files = {p: closer.enter_context(p.open("rb")) for p in paths if p.is_file()}

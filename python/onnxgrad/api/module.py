@@ -64,20 +64,23 @@ class Module:
         check_providers([*providers, *providers_for(home)])
 
         source = as_source("train_model_uri", train_model_uri, self._external_data)
-        stored, recomputes = set(state._state.names), False
+        eval_model = None
+        if eval_model_uri is not None:
+            eval_model = HeldEvalModel(
+                as_source("eval_model_uri", eval_model_uri, self._external_data)
+            )
+        stored, recomputes, uses_features = set(state._state.names), False, False
         if isinstance(source, Path) and (manifest := manifest_of(source, "training")):
             check_folder_has_one_set(source, manifest)
             # The models of version 0.1 do not say which inputs a checkpoint must supply.
             inputs = manifest.models["training"].inputs
             stored |= {port.name for port in inputs if port.role in _STORED_ROLES}
             recomputes = manifest.recompute
-        eval_model = None
-        if eval_model_uri is not None:
-            eval_model = HeldEvalModel(
-                as_source("eval_model_uri", eval_model_uri, self._external_data)
-            )
+            own_eval_model = source.with_name(manifest.models["eval"].file)
+            if eval_model is None or eval_model.source == own_eval_model:
+                uses_features = _core.may_use_features(manifest, source.parent)
         self._backend = Backend(
-            source, eval_model, stored, home, session_options, providers, recomputes
+            source, eval_model, stored, home, session_options, providers, recomputes, uses_features
         )
         self._session = state._open_session(self._backend)
         self._ports: dict[str, tuple[list[_core.PortInfo], list[_core.PortInfo]]] = {}
@@ -107,6 +110,20 @@ class Module:
     def set_seed(self, seed: int) -> None:
         """Noise and Dropout follow from the seed and the count of train steps; see the docs."""
         self._session.set_seed(seed)
+
+    def set_cache_limits(self, memory: int | None = None, disk: int | None = None) -> None:
+        """The bytes for the results of the model's frozen part: by default 64 MiB and 8 GiB.
+
+        Two zeros turn the cache off. The call forgets what was kept.
+        """
+        for name, size in ("memory", memory), ("disk", disk):
+            if size is not None and not (isinstance(size, int) and 0 <= size < 2**63):
+                raise wrong_type(name, "a whole number of bytes from 0 up", size)
+        self._session.set_cache_limits(memory, disk)
+
+    def count_computed_features(self) -> int:
+        """For how many examples the features model has run. Zero if the Module uses none."""
+        return self._session.computed_features
 
     def train(self, mode: bool = True) -> "Module":
         self.training = mode
