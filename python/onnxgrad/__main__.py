@@ -2,6 +2,7 @@
 
 import argparse
 import contextvars
+import io
 import os
 import signal
 import sys
@@ -44,6 +45,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parsed = parser.parse_args(arguments)
 
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Ends quietly under `| head`.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A user's text may not fit the locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         contextvars.copy_context().run(_run, parsed)
     except (Error, OSError) as error:

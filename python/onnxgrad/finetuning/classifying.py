@@ -160,7 +160,7 @@ class Classifying(Task[Labelled]):
             _MARK: self.name,
         }
         return entries | {
-            key: len(self.classes) for key in ("num_labels", "_num_labels") if key in config
+            key: len(self.classes) for key in ("num_labels", "_num_labels", "num_classes") if key in config
         }
 
     def measure(self, folder: Source, examples: Sequence[Labelled]) -> Measure | None:
@@ -254,10 +254,11 @@ def as_label(value: Any) -> str:
 def check_spellings(groups: list[list[Labelled]]) -> list[list[Labelled]]:
     spellings: dict[str, str] = {}
     for label in filter(None, (x for group in groups for e in group for x in e.labels)):
-        if (other := spellings.setdefault(label.casefold(), label)) != label:
+        plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+        if (other := spellings.setdefault(plain, label)) != label:
             raise InvalidFileError(
-                f"the classes {other!r} and {label!r} differ only in case. Spell them alike, or "
-                "rename one."
+                f"the classes {other!r} and {label!r} look like one. Spell them alike, or rename "
+                "one of them."
             )
     return groups
 

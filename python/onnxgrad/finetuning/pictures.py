@@ -40,7 +40,7 @@ _SMALLEST_UNCROPPED = 384  # From this size on, ConvNext's family does not keep 
 
 class PicturePreparation:
     def __init__(self, folder: Path) -> None:
-        stated = read_json(folder / "preprocessor_config.json")
+        stated = read_json(folder / "preprocessor_config.json") or _timms_config(folder)
         kind = stated.get("image_processor_type") or stated.get("feature_extractor_type")
         if not kind:
             raise InvalidFileError(
@@ -110,6 +110,22 @@ def is_picture(path: Path) -> bool:
     """By its name. Formats that Pillow lacks count, so that they are refused and not skipped."""
     known = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif")
     return path.suffix.lower() in (*known, ".ppm", ".pgm", ".heic", ".heif")
+
+
+def _timms_config(folder: Path) -> dict[str, Any]:
+    """timm keeps it in config.json. Empty unless the model is timm's, and takes a middle square."""
+    stated = read_json(folder / "config.json").get("pretrained_cfg", {})
+    if "input_size" not in stated or stated.get("crop_mode", "center") != "center":
+        return {}
+    edge = stated["input_size"][-1]
+    return {
+        "image_processor_type": "BitImageProcessor",
+        "size": int(edge / stated.get("crop_pct", 0.875)),
+        "crop_size": edge,
+        "resample": Image.Resampling[stated.get("interpolation", "bicubic").upper()],
+        "image_mean": stated.get("mean"),
+        "image_std": stated.get("std"),
+    }
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

@@ -5,6 +5,7 @@ import dataclasses
 import math
 import shutil
 import textwrap
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -68,6 +69,12 @@ def finetune(
         _show("losses", f"{run.losses.latest()}; see {out / 'losses.png'}")
         if run.best and run.best.step < steps:
             _show("kept", f"step {run.best.step} of {run.steps_taken}, the best on the held out")
+        if run.best and not run.best.score and run.best.loss > run.losses.held_out.get(0, math.inf):
+            warnings.warn(
+                "no step has lowered the held-out loss. Lower --learning-rate, or give more "
+                "examples; to learn them by heart, give --hold-out 0.",
+                stacklevel=2,
+            )
         private = [Path(path) for path in (data, settings.eval_data) if path]
         tuned = write_tuned_folder(folder, run, chosen.config(), private)
     _show("wrote", f"{out / 'model'}, which stands in for {folder.folder}")
