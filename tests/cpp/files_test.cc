@@ -59,7 +59,7 @@ void ExpectAligned(const Checkpoint& checkpoint) {
 Bytes Joined(const Pieces& pieces) { return Bytes(pieces.Read().value()); }
 
 // Takes no room on the disk.
-Bytes SparseFile(const ScratchFolder& scratch, uint64_t size) {
+Bytes SparseFile(const TestFolder& scratch, uint64_t size) {
   const fs::path path = scratch.Write("sparse", "");
   fs::resize_file(path, size);
   return Bytes::OfFile(path).value();
@@ -67,7 +67,7 @@ Bytes SparseFile(const ScratchFolder& scratch, uint64_t size) {
 
 // Its file is gone, so that any attempt to read it fails.
 Checkpoint Unreadable(int64_t size) {
-  const Tensor tensor{DType::kUint8, {size}, SparseFile(ScratchFolder(), size)};
+  const Tensor tensor{DType::kUint8, {size}, SparseFile(TestFolder(), size)};
   return {{{"w", std::make_shared<const Tensor>(tensor)}}};
 }
 
@@ -75,7 +75,7 @@ TEST(OrtCheckpoint, RoundTripsAsRangesOfTheFile) {
   const OrtCheckpointFiles files = WriteOrtCheckpoint(Mixed()).value();
   EXPECT_FALSE(files.data);
   EXPECT_EQ(files.main.Read(), WriteOrtCheckpoint(Mixed()).value().main.Read());
-  const ScratchFolder scratch;
+  const TestFolder scratch;
   const fs::path path = scratch.Write("checkpoint", files.main.Read().value());
   const Checkpoint read = ReadOrtCheckpoint(Bytes::OfFile(path).value(), std::nullopt).value();
   EXPECT_EQ(Summary(read, true), Summary(Mixed(), true));
@@ -249,7 +249,7 @@ class OutputFolder : public testing::Test {
   void SetUp() override { ASSERT_TRUE(Succeeds(WriteOutputFolder(out, Set("old"), nullptr))); }
   void ExpectUntouched() const { EXPECT_EQ(TreeOf(out), TreeOfSet("old")); }
 
-  ScratchFolder scratch;
+  TestFolder scratch;
   fs::path out = scratch / "deep/out";
 };
 

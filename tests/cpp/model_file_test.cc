@@ -51,7 +51,7 @@ class ModelFileTest : public testing::Test {
     return ModelFile::Open(scratch.Write("model/net.onnx", content));
   }
 
-  ScratchFolder scratch;
+  TestFolder scratch;
 };
 
 TEST_F(ModelFileTest, NamesImpostorsForWhatTheyAre) {

@@ -233,7 +233,7 @@ TEST(Limits, ALongChainNeedsNoDeepStack) {
 }
 
 TEST(Manifest, DescribesAnUpdateRuleOfTheUsers) {
-  const ScratchFolder folder;
+  const TestFolder folder;
   Options options = Mse();
   options.output_directory = folder.path();
   options.requires_grad = std::vector<std::string>{"w_dense"};
@@ -262,7 +262,7 @@ TEST(Names, StayText) {
   onnx::ModelProto model = Parse(kDense);
   model.mutable_graph()->mutable_initializer(0)->set_name(name);
   model.mutable_graph()->mutable_node(0)->set_input(1, name);
-  const ScratchFolder folder;
+  const TestFolder folder;
   Options options = Mse();
   options.output_directory = folder / "out";
   const absl::StatusOr<Report> report =
@@ -278,7 +278,7 @@ TEST(Names, StayText) {
 }
 
 TEST(Files, ExternalDataOutsideTheFolderIsNotRead) {
-  const ScratchFolder folder;
+  const TestFolder folder;
   onnx::ModelProto model = Parse(kDense);
   onnx::TensorProto& bias = *model.mutable_graph()->mutable_initializer(1);
   bias.clear_float_data();
@@ -293,7 +293,7 @@ TEST(Files, ExternalDataOutsideTheFolderIsNotRead) {
 }
 
 TEST(Files, TheInputIsNeverReplaced) {
-  const ScratchFolder folder;
+  const TestFolder folder;
   const fs::path path = folder.Write("eval_model.onnx", Parse(kDense).SerializeAsString());
   const auto before = FilesIn(folder.path());
   Options options = Mse();
@@ -303,7 +303,7 @@ TEST(Files, TheInputIsNeverReplaced) {
 }
 
 TEST(Files, CancellingAtAnyStageKeepsTheEarlierSet) {
-  const ScratchFolder folder;
+  const TestFolder folder;
   const std::string model = Parse(kDense).SerializeAsString();
   Options options = Mse();
   options.output_directory = folder.path();
@@ -335,7 +335,7 @@ TEST(Files, TheSameInputGivesTheSameBytes) {
         y = MatMul(active, w_head)
       })")
                                 .SerializeAsString();
-  const ScratchFolder folder;
+  const TestFolder folder;
   const fs::path path = folder.Write("model.onnx", model);
   for (const auto& [name, target] : TargetNames()) {
     Options options = {.target = target, .loss = LossType::kCausalLm, .frozen = {"w_head"}};

@@ -12,7 +12,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/match.h"
 #include "base/bytes.h"
-#include "tests/cpp/scratch_folder.h"
+#include "tests/cpp/test_folder.h"
 
 namespace onnxgrad {
 

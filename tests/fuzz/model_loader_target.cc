@@ -2,7 +2,7 @@
 #include "base/limits.h"
 #include "base/status.h"
 #include "onnx_io/model_file.h"
-#include "tests/cpp/scratch_folder.h"
+#include "tests/cpp/test_folder.h"
 #include "tests/fuzz/model_parts.h"
 #include "tests/fuzz/targets.h"
 
@@ -27,7 +27,7 @@ absl::Status CheckTensor(const Tensor& tensor, const onnx::TensorProto* whole) {
 }  // namespace
 
 absl::Status FuzzModelLoader(const std::string& input) {
-  static const ScratchFolder kFolder;
+  static const TestFolder kFolder;
   static const std::filesystem::path kData = kFolder.Write("weights", std::string(256, 'w'));
   const std::filesystem::path path = kFolder.Write("model.onnx", input);
   const absl::StatusOr<ModelFile::Ptr> opened = ModelFile::OpenBinaryOrText(path);

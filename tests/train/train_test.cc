@@ -110,7 +110,7 @@ class Trainer : public testing::Test {
   Ort::Env env_ = StartRuntime();
   Ort::SessionOptions options_;
   CheckpointState state_ = CheckpointState::LoadCheckpoint(Released("standard/trained"));
-  ScratchFolder scratch_;
+  TestFolder scratch_;
 };
 
 TEST_F(Trainer, AnOlderSetSaysHowToGetTheTunedModel) {
@@ -151,7 +151,7 @@ TEST_F(Trainer, OutlivesItsState) {
 }
 
 TEST_F(Trainer, UsesTheAppsOptionsAndLeavesThemAlone) {
-  const ScratchFolder scratch;
+  const TestFolder scratch;
   options().SetOptimizedModelFilePath((scratch / "optimized.onnx").c_str());
   Open();
   EXPECT_TRUE(std::filesystem::exists(scratch / "optimized.onnx"));

@@ -1,7 +1,7 @@
 // A temporary folder that goes with its owner.
 
-#ifndef ONNXGRAD_TESTS_CPP_SCRATCH_FOLDER_H_
-#define ONNXGRAD_TESTS_CPP_SCRATCH_FOLDER_H_
+#ifndef ONNXGRAD_TESTS_CPP_TEST_FOLDER_H_
+#define ONNXGRAD_TESTS_CPP_TEST_FOLDER_H_
 
 #include <cerrno>
 #include <cstdlib>
@@ -12,16 +12,16 @@
 
 namespace onnxgrad {
 
-class ScratchFolder {
+class TestFolder {
  public:
-  ScratchFolder() {
+  TestFolder() {
     std::string pattern = std::filesystem::temp_directory_path() / "onnxgrad-XXXXXX";
     if (mkdtemp(pattern.data()) == nullptr) throw std::system_error(errno, std::generic_category());
     path_ = std::filesystem::canonical(pattern);
   }
-  ScratchFolder(const ScratchFolder&) = delete;
-  ScratchFolder& operator=(const ScratchFolder&) = delete;
-  ~ScratchFolder() {
+  TestFolder(const TestFolder&) = delete;
+  TestFolder& operator=(const TestFolder&) = delete;
+  ~TestFolder() {
     std::error_code ignored;
     std::filesystem::remove_all(path_, ignored);
   }
@@ -44,4 +44,4 @@ class ScratchFolder {
 
 }  // namespace onnxgrad
 
-#endif  // ONNXGRAD_TESTS_CPP_SCRATCH_FOLDER_H_
+#endif  // ONNXGRAD_TESTS_CPP_TEST_FOLDER_H_
