@@ -64,8 +64,14 @@ Value KeepScores(Value allowed, Value scores) {
 Value RotateHeads(Value heads, Value cosines, Value sines, Value positions, bool interleaved) {
   positions = Expand(Cast(positions, DType::kInt64), {SizeOf(heads, 0), SizeOf(heads, 2)});
   const auto rotate = [&](Value x) {
-    return Op("RotaryEmbedding", {x, cosines, sines, positions},
-              {{"interleaved", interleaved ? 1 : 0}});
+    if (interleaved)
+      return Op("RotaryEmbedding", {x, cosines, sines, positions}, {{"interleaved", 1}});
+    // With tables of the heads' full width, no step transposes or broadcasts along a short axis.
+    const Value cosine = Unsqueeze(Gather(cosines, positions), {1});
+    const Value sine = Unsqueeze(Gather(sines, positions), {1});
+    const Values halves = x.builder().Op("Split", {x}, {{"axis", 3}, {"num_outputs", 2}}, 2);
+    return x * Concat({cosine, cosine}, 3) +
+           Concat({halves[1], halves[0]}, 3) * Concat({-sine, sine}, 3);
   };
   if (Same(cosines.dim(1) * 2, heads.dim(3))) return rotate(heads);
   const Value width = SizeOf(cosines, 1) * 2;

@@ -14,21 +14,31 @@
 namespace onnxgrad {
 namespace {
 
-// The fields of `bits` bits in each row of bytes, lowest first, as [fields, rows] float32. In that
-// layout they interleave as whole rows, so only the bytes need transposing, which is far quicker.
-Value UnpackTransposed(Value bytes, const Operand& rows, int64_t row_bytes, int64_t bits) {
-  Value rest = Cast(Transpose(Reshape(bytes, {rows, row_bytes}), {1, 0}), DType::kFloat32);
-  if (bits == 8) return rest;
-  rest = Reshape(rest, {row_bytes, 1, rows});
-  const double base = 1 << bits;
-  Values fields;
-  for (int64_t left = 8 / bits; left > 1; --left) {
-    const Value higher = Op("Floor", {rest * (1 / base)});
-    fields.push_back(rest - higher * base);
-    rest = higher;
+// The fields of `bits` bits in each row of bytes, lowest first and less `zero`, as [fields, rows]
+// float32. In that layout they interleave as whole rows, so only the bytes need transposing, which
+// is far quicker.
+Value UnpackTransposed(Value bytes, const Operand& rows, int64_t row_bytes, int64_t bits,
+                       int64_t zero = 0) {
+  const Builder builder = bytes.builder();
+  const Value columns = Transpose(Reshape(bytes, {rows, row_bytes}), {1, 0});
+  if (bits == 8) return Cast(columns, DType::kFloat32) - zero;
+  // Each field is masked where it lies, and one pass then scales it down and makes it a float.
+  std::vector<double> masks;
+  std::vector<double> scales;
+  std::vector<double> zeros;
+  for (int64_t shift = 0; shift < 8; shift += bits) {
+    masks.push_back(((1 << bits) - 1) << shift);
+    scales.push_back(1.0 / (1 << shift));
+    zeros.push_back(static_cast<double>(zero << shift));
   }
-  fields.push_back(rest);
-  return Reshape(Concat(fields, 1), {row_bytes * 8 / bits, rows});
+  const int64_t count = 8 / bits;
+  const Value fields = Op("BitwiseAnd", {Reshape(columns, {row_bytes, 1, rows}),
+                                         builder.Constant(masks, {count, 1}, DType::kUint8)});
+  const Value levels = Op("DequantizeLinear",
+                          {fields, builder.Constant(scales, {count}, DType::kFloat32),
+                           builder.Constant(zeros, {count}, DType::kUint8)},
+                          {{"axis", 1}});
+  return Reshape(levels, {row_bytes * count, rows});
 }
 
 Value Unpack(Value bytes, const Operand& rows, int64_t row_bytes, int64_t bits) {
@@ -122,21 +132,22 @@ class PackedMatrix {
       const Value part = Reshape(RowsOf(stored, chosen, blocks()), {rows, blocks()});
       return Cast(Transpose(part, {1, 0}), DType::kFloat32);
     };
-    const auto fields = [&](Value stored, int64_t per_row) {
-      return UnpackTransposed(RowsOf(stored, chosen, per_row), rows, per_row, bits_);
+    const auto fields = [&](Value stored, int64_t per_row, int64_t zero) {
+      return UnpackTransposed(RowsOf(stored, chosen, per_row), rows, per_row, bits_, zero);
     };
     // With g_idx each column names its block, so it is as if it were one of its own.
     const auto spread = [&](Value x) {
       return Unsqueeze(n_.x(4) ? Gather(x, Slice(n_.x(4), 0, 0, columns_)) : x, {1});
     };
-    const Value zeros = !n_.x(3) ? n_.builder().Scalar(1 << (bits_ - 1), DType::kFloat32)
-                        : packs_zeros()
-                            ? spread(FirstRows(fields(n_.x(3), zeros_per_row()), blocks()))
-                            : spread(by_block(n_.x(3)));
-    Value levels = fields(n_.x(1), row_bytes());
+    Value levels = fields(n_.x(1), row_bytes(), n_.x(3) ? 0 : 1 << (bits_ - 1));
     levels = n_.x(4) ? Unsqueeze(FirstRows(levels, columns_), {1})
                      : Reshape(levels, {blocks(), block_size_, rows});
-    const Value matrix = Reshape((levels - zeros) * spread(by_block(n_.x(2))),
+    if (const Value zeros = n_.x(3)) {
+      levels =
+          levels - spread(packs_zeros() ? FirstRows(fields(zeros, zeros_per_row(), 0), blocks())
+                                        : by_block(zeros));
+    }
+    const Value matrix = Reshape(levels * spread(by_block(n_.x(2))),
                                  {n_.x(4) ? columns_ : blocks() * block_size_, rows});
     return Cast(FirstRows(matrix, columns_), n_.x().dtype());
   }
