@@ -86,6 +86,7 @@ class CacheRemoval {
     const auto hook = [this](const Node& node, const Node&) { return WithoutCache(node); };
     model.SetRoots(Rewriter(arena_, hook).Run(model.roots()));
     for (const Node* node : AllNodes(ValuesOf(model.outputs))) {
+      ForgetSizesOfWindow(*node);
       for (const Value input : node->inputs) {
         if (const auto found = obstacles_.find(input.def()); found != obstacles_.end())
           return Refusal("`--no-cache`: ", Describe(*node), " needs ", found->second);
@@ -153,6 +154,13 @@ class CacheRemoval {
     mask.value = arena_.NewInput(like(tokens.value.type()), mask.name);
     mask.type = like(tokens.type);
     return mask;
+  }
+
+  // The file declares these outputs as the cache of a sliding window, which they no longer are.
+  static void ForgetSizesOfWindow(const Node& node) {
+    if (!node.IsMicrosoft("GroupQueryAttention") || View(node).Int("sliding_window_cache") == 0)
+      return;
+    for (size_t i = 1; i < node.outputs.size(); ++i) node.outputs[i].def()->type.shape = Shape(4);
   }
 
   // Empty tensors cost time, and not every runtime takes them.
