@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "artifacts/earlier_files.h"
+#include "artifacts/slice_update.h"
 #include "base/dtype.h"
 #include "base/limits.h"
 #include "base/output_folder.h"
@@ -134,9 +135,12 @@ absl::StatusOr<std::vector<OutputFile>> ModelFiles(Generation& g, const std::str
   const auto in_place = DataInFolder(*g.files.front(), options.output_directory);
   for (const auto& [file, location] : in_place) weights.LeaveInPlace(file, location);
 
+  ASSIGN_OR_RETURN(const std::string slice_update, DescribeSliceUpdate(g));
   std::vector<OutputFile> files;
   for (const Model* model : g.models.all()) {
     SaveOptions own = WithRoles(save_options, *model);
+    if (model->name == "optimizer" && !slice_update.empty())
+      own.metadata[kSliceUpdateKey] = slice_update;
     if (model->name == kFeaturesModel) own.metadata[kFeatureLayoutKey] = g.halves.value().layout;
     ASSIGN_OR_RETURN(SavedModel saved, SaveModel(*model, own, weights));
     files.push_back({Text(options.prefix, model->name, kModelSuffix), std::move(saved.content)});
@@ -183,6 +187,9 @@ std::vector<OutputFile> ExportPlanFiles(Generation& g, const Checkpoint& checkpo
 // The manifest comes last.
 absl::StatusOr<std::vector<OutputFile>> AllFiles(Generation& g, const Checkpoint& checkpoint) {
   ASSIGN_OR_RETURN(std::vector<OutputFile> files, ModelFiles(g, checkpoint.origin));
+  // The plan needs only the eval model, and takes about as much memory as the others.
+  g.models = {.evaluation = std::move(g.models.evaluation)};
+  g.arena.FreeUnused(g.models.evaluation.roots(), g.first_laid_out_id);
   const size_t returned = g.options.return_models ? files.size() : 0;
   std::ranges::move(ExportPlanFiles(g, checkpoint, files), std::back_inserter(files));
   ASSIGN_OR_RETURN(const std::vector<OutputFile> checkpoints,

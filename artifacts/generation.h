@@ -46,7 +46,8 @@ struct Generation {
   TrainingGraphs graphs;
   std::optional<Halves> halves;
   ArtifactModels models;
-  std::string weigher;  // The metadata for kWeigherKey, if the loss has one.
+  size_t first_laid_out_id = 0;  // Of the nodes from here on, only those of `models` stay.
+  std::string weigher;           // The metadata for kWeigherKey, if the loss has one.
 
   std::optional<Checkpoint> adopted;  // In place of a fresh one.
   Manifest manifest;

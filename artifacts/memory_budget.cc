@@ -38,7 +38,8 @@ absl::Status TryMemoryPlans(const Options& options,
   if (!options.memory_budget)
     return generate(options.recompute ? Rebuilt::kLayers : Rebuilt::kNothing).status;
   uint64_t least = std::numeric_limits<uint64_t>::max();
-  for (const Rebuilt plan : {Rebuilt::kNothing, Rebuilt::kCheapNodes, Rebuilt::kLayers}) {
+  for (const Rebuilt plan : {Rebuilt::kNothing, Rebuilt::kCheapNodes, Rebuilt::kHalfOfLayers,
+                             Rebuilt::kLayers, Rebuilt::kAttention}) {
     const Attempt attempt = generate(plan);
     if (!Exceeds(attempt.step_memory, options)) return attempt.status;
     least = std::min(least, attempt.step_memory.value_or(least));

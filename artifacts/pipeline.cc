@@ -24,6 +24,7 @@
 #include "export/original.h"
 #include "ir/schema.h"
 #include "onnxgrad/runtime.h"
+#include "packing/packing.h"
 #include "parameters/adapters/choose.h"
 #include "passes/eval_mode.h"
 #include "passes/fold_transposes.h"
@@ -111,8 +112,12 @@ absl::Status TileLargeTensors(Generation& g) {
   const Values sources = g.graphs.parameters.differentiated();
   const bool saves_memory = g.rebuilt != Rebuilt::kNothing;
   const bool is_decoder = g.options.loss == LossType::kCausalLm || g.options.no_cache;
-  g.roots = TileAttention(g.arena, *g.rules, g.roots, sources, saves_memory || is_decoder);
   g.roots = TileHead(g.arena, *g.rules, g.roots, sources, saves_memory);
+  if (!g.options.no_packing) {
+    g.roots = PackTokens(g.arena, *g.rules, g.forward.inputs, g.model.constants, g.roots, sources,
+                         is_decoder);
+  }
+  g.roots = TileAttention(g.arena, *g.rules, g.roots, sources, saves_memory || is_decoder);
   return absl::OkStatus();
 }
 
@@ -167,6 +172,7 @@ absl::Status DifferentiateHalves(Generation& g) {
 }
 
 absl::Status LayOut(Generation& g) {
+  g.first_laid_out_id = g.arena.node_count();
   g.report.opset = g.options.opset.value_or(
       std::clamp(g.model.opset, kOldestOutputOpset, IsOrt(g) ? kNewestOrtOpset : NewestOpset()));
   const Values& trainable = g.graphs.parameters.trainable;
@@ -190,10 +196,18 @@ bool Trains(const Model& model) {
   return model.name.starts_with("training") || model.name == "step";
 }
 
+void FreeEarlierForms(Generation& g) {
+  Values roots;
+  for (const Model* model : g.models.all())
+    std::ranges::copy(model->roots(), std::back_inserter(roots));
+  g.arena.FreeUnused(roots, g.first_laid_out_id);
+}
+
 // Makes a pass of a function that returns the new roots of one model.
 template <Values (*rewrite)(Generation&, const Model&)>
 absl::Status EachModel(Generation& g) {
   for (Model* model : g.models.all()) {
+    FreeEarlierForms(g);
     model->SetRoots(rewrite(g, *model));
     RETURN_IF_ERROR(g.arena.faults().status());
   }
@@ -212,8 +226,12 @@ Values Lowered(Generation& g, const Model& model) {
   return Lower(g.arena, model.roots(), options);
 }
 
+Values WithFoldedTransposes(Generation& g, const Model& model) {
+  return FoldTransposes(g.arena, model.roots());
+}
+
 Values Simplified(Generation& g, const Model& model) {
-  return Simplify(g.arena, FoldTransposes(g.arena, model.roots()), g.model.constants, SizeSharer());
+  return Simplify(g.arena, model.roots(), g.model.constants, SizeSharer());
 }
 
 Values WithEarlyMasks(Generation& g, const Model& model) {
@@ -234,8 +252,14 @@ Values WithTiles(Generation& g, const Model& model) {
   if (std::ranges::none_of(AllNodes(model.roots()),
                            [](const Node* node) { return IsTiled(*node); }))
     return model.roots();
-  const Values roots = LowerTiled(g.arena, model.roots(), LoweringOf(g));
-  return g.arena.faults().empty() ? Simplify(g.arena, FoldTransposes(g.arena, roots), {}) : roots;
+  // The tiles have most of a large model's nodes, so they are never copied all at once.
+  const auto finish = [&arena = g.arena](const Values& lowered, size_t first_id) {
+    const Values results =
+        Simplify(arena, FoldTransposes(arena, lowered, first_id), {}, nullptr, first_id);
+    arena.FreeUnused(results, first_id);
+    return results;
+  };
+  return LowerTiled(g.arena, model.roots(), LoweringOf(g), finish);
 }
 
 Values WithSeededNoise(Generation& g, const Model& model) {
@@ -332,6 +356,7 @@ constexpr Pass kFromArtifacts[] = {
 constexpr Pass kToFiles[] = {
     {"lowering",            LayOut,                       kGraphs,                 kLaidOut},
     {"lowering",            EachModel<Lowered>,           kLaidOut,                kLowered},
+    {"simplifying",         EachModel<WithFoldedTransposes>, kLowered,             kNothing},
     {"simplifying",         EachModel<Simplified>,        kLowered,                kSimplified},
     {"simplifying",         EachModel<WithEarlyMasks>,    kSimplified,             kNothing},
     {"simplifying",         EachModel<WithRecomputation>, kSimplified,             kPlanned},

@@ -26,8 +26,7 @@ std::vector<Report::Entry> EntriesOf(const Ports& ports) {
 // The weights, the gradients, the optimizer's state and the activations at their peak, on
 // onnxruntime. Nothing unless all dims are numbers.
 std::optional<uint64_t> EstimateStepMemory(const Model& training,
-                                           const std::optional<Optimizer>& optimizer,
-                                           bool packs_weights) {
+                                           const std::optional<Optimizer>& optimizer) {
   // Measured on onnxruntime 1.32: what its session holds for a node, and its arena's slack.
   constexpr uint64_t kBytesPerNode = 6U << 10U;
   constexpr uint64_t kSlackDivisor = 8;
@@ -43,15 +42,24 @@ std::optional<uint64_t> EstimateStepMemory(const Model& training,
     if (!total || !optimizer || port.role != Role::kParameter) continue;
     for (const auto& [name, state] : InitialState(*optimizer, port.value)) add(state);
   }
-  absl::flat_hash_map<const ValueDef*, int> products;
-  for (const Node* node : nodes) {
-    if (node->Is("MatMul") || node->Is("Gemm")) ++products[node->inputs[1].def()];
-  }
-  for (const Value weight : Initializers(training)) {
-    add(weight);
-    if (packs_weights && products[weight.def()] > 1) add(weight);  // Once for each direction.
-  }
+  std::ranges::for_each(Initializers(training), add);
   return total;
+}
+
+const char* DescribePlan(Rebuilt rebuilt) {
+  switch (rebuilt) {
+    case Rebuilt::kNothing:
+      return "";
+    case Rebuilt::kCheapNodes:
+      return "rebuilding what lies between the layers";
+    case Rebuilt::kHalfOfLayers:
+      return "rebuilding half of the layers, and what lies between the others";
+    case Rebuilt::kLayers:
+      return "rebuilding all that pays, as --recompute does";
+    case Rebuilt::kAttention:
+      return "rebuilding the layers and their attention";
+  }
+  return "";
 }
 
 void FillReport(Generation& g) {
@@ -80,12 +88,8 @@ void FillReport(Generation& g) {
   for (const auto& [value, reason] : parameters.constants)
     report.constants.push_back({value.def()->name, value.type(), reason});
   report.quantized = QuantizedWeights(g.model);
-  report.step_memory = EstimateStepMemory(g.models.training, g.optimizer, !g.manifest.recompute);
-  if (g.rebuilt != Rebuilt::kNothing) {
-    report.memory_plan = g.rebuilt == Rebuilt::kCheapNodes
-                             ? "rebuilding what lies between the layers"
-                             : "rebuilding all that pays, as --recompute does";
-  }
+  report.step_memory = EstimateStepMemory(g.models.training, g.optimizer);
+  report.memory_plan = DescribePlan(g.rebuilt);
   AddOriginalNames(g.model, g.record, report);
 }
 

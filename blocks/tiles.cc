@@ -69,7 +69,9 @@ Values Looped(Value count, int64_t most_rows, const Results& results, const Body
     for (size_t i = 0; i < found.size(); ++i) {
       if (const std::optional<int64_t> axis = results[i].row_axis) {
         const Value pads = JoinSizes(builder, {0, size - (end - start)});
-        stacked.push_back(Op("Pad", {found[i], pads, Value(), Ints{*axis}}));
+        const Value part = Op("Pad", {found[i], pads, Value(), Ints{*axis}});
+        const std::optional<Contents>& rows = size.def()->contents;
+        stacked.push_back(rows ? WithDim(part, *axis, rows->front().integer) : part);
       } else {
         next.push_back(sums[next.size()] + Widen(found[i]));
       }
@@ -116,6 +118,13 @@ Value WithDim(Value x, int64_t axis, const Dim& size) {
   return x.arena()
       ->NewNode({.op_type = "Identity", .inputs = {x}, .generated = true}, {type})
       ->outputs[0];
+}
+
+Value TruePlaces(Value flags, const std::string& name) {
+  // A runtime takes dims of one name to be equal, so each has its own.
+  const Dim count = Dim::Symbol(Text(name, "_", flags.arena()->node_count()));
+  const Value places = WithDim(Op("NonZero", {flags}), 1, count);
+  return Squeeze(places, {0});
 }
 
 Dim NewDim(Arena& arena) { return arena.NewInput(TensorType(DType::kBool, Shape(1))).dim(0); }

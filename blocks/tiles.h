@@ -6,6 +6,7 @@
 
 #include <functional>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "ir/graph.h"
@@ -43,6 +44,9 @@ Values OverTiles(Value count, int64_t most_rows, const std::vector<TiledResult>&
 
 // `x`, known to have that size along the axis.
 Value WithDim(Value x, int64_t axis, const Dim& size);
+
+// The places of the elements of a list that are true. Their number gets a name that starts so.
+Value TruePlaces(Value flags, const std::string& name);
 
 // A size that only the runtime knows.
 Dim NewDim(Arena& arena);

@@ -228,7 +228,7 @@ absl::Status OrtModel::Run(const Binding& binding, OrtBatch* batch,
 
 absl::Status OrtBackend::Configure(const OrtSessionOptions* options) {
   const OrtApi& api = runtime_.api();
-  ASSIGN_OR_RETURN(options_, runtime_.OptionsFrom(options, files_.manifest().recompute));
+  ASSIGN_OR_RETURN(options_, runtime_.OptionsFrom(options));
   RETURN_IF_ERROR(files_.OfferWeights(runtime_, options_.get()));
   ASSIGN_OR_RETURN(run_options_, runtime_.Make(api.ReleaseRunOptions, api.CreateRunOptions));
   return absl::OkStatus();

@@ -93,8 +93,8 @@ absl::Status Runtime::Check(OrtStatus* status) const {
   return absl::AbortedError(api_->GetErrorMessage(status));
 }
 
-absl::StatusOr<Owned<OrtSessionOptions>> Runtime::OptionsFrom(const OrtSessionOptions* given,
-                                                              bool recomputes) const {
+absl::StatusOr<Owned<OrtSessionOptions>> Runtime::OptionsFrom(
+    const OrtSessionOptions* given) const {
   const auto release = api_->ReleaseSessionOptions;
   ASSIGN_OR_RETURN(auto options, given != nullptr ? Make(release, api_->CloneSessionOptions, given)
                                                   : Make(release, api_->CreateSessionOptions));
@@ -102,7 +102,6 @@ absl::StatusOr<Owned<OrtSessionOptions>> Runtime::OptionsFrom(const OrtSessionOp
   // The planned block would come on top of what the first run took, which doubles the peak.
   RETURN_IF_ERROR(Check(api_->DisableMemPattern(options.get())));
   std::vector<const char*> switches(kSessionSwitches.begin(), kSessionSwitches.end());
-  if (recomputes) switches.push_back(kRecomputeSwitch);
   // With WebGPU, the shared arena gives wrong values.
   if (given == nullptr && providers_.empty()) switches.push_back("session.use_env_allocators");
   for (const Provider& provider : providers_) RETURN_IF_ERROR(Append(provider, options.get()));

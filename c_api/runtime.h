@@ -52,8 +52,7 @@ class Runtime {
   }
 
   // A copy of the app's options, which may be null, with what training needs.
-  absl::StatusOr<Owned<OrtSessionOptions>> OptionsFrom(const OrtSessionOptions* given,
-                                                       bool recomputes) const;
+  absl::StatusOr<Owned<OrtSessionOptions>> OptionsFrom(const OrtSessionOptions* given) const;
 
   // The value borrows the buffer's memory, and the buffer the value's.
   absl::StatusOr<Owned<OrtValue>> ValueOf(const Buffer& buffer) const;

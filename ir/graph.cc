@@ -15,7 +15,9 @@ namespace onnxgrad {
 Arena::Arena() : schemas_(std::make_unique<Schemas>()) {}
 Arena::~Arena() = default;
 
-Value Arena::NewValue(ValueDef def) { return {this, &values_.emplace_back(std::move(def))}; }
+Value Arena::NewValue(ValueDef def) {
+  return {this, values_.emplace_back(std::make_unique<ValueDef>(std::move(def))).get()};
+}
 
 Type Arena::Identify(Type type) {
   // The elements of a sequence may differ from each other, so no one symbol describes them.
@@ -50,7 +52,7 @@ Node* Arena::NewNode(Node node, std::vector<Type> output_types) {
     faults_.Add(OverLimit("the model's gradient needs more than ", Count(kMaxBuiltNodes, "node"),
                           ". Train fewer parameters, or nest loops less deeply."));
   }
-  Node& placed = nodes_.emplace_back(std::move(node));
+  Node& placed = *nodes_.emplace_back(std::make_unique<Node>(std::move(node)));
   placed.id = nodes_.size() - 1;
   placed.scope = scope();
   placed.has_no_subgraphs = std::ranges::none_of(placed.attributes, [](const auto& entry) {
@@ -69,9 +71,25 @@ Node* Arena::NewNode(Node node, std::vector<Type> output_types) {
 }
 
 void Arena::Rehome(Value value, Value twin) {
-  Node& home = nodes_[Producer(twin)->id];
+  Node& home = *nodes_[Producer(twin)->id];
   home.outputs[OutputIndex(twin)] = value;
   value.def()->producer = &home;
+}
+
+void Arena::FreeUnused(const Values& roots, size_t first_id) {
+  std::vector<bool> is_used(nodes_.size() - first_id);
+  for (const Node* node : AllNodes(roots, scope(), first_id)) is_used[node->id - first_id] = true;
+  const auto is_older = [first_id](const std::unique_ptr<ValueDef>& value) {
+    return value->producer != nullptr && value->producer->id < first_id;
+  };
+  const auto is_unused = [&](const std::unique_ptr<ValueDef>& value) {
+    return value->producer != nullptr && !is_used[value->producer->id - first_id];
+  };
+  const auto newer = std::find_if(values_.rbegin(), values_.rend(), is_older).base();
+  values_.erase(std::remove_if(newer, values_.end(), is_unused), values_.end());
+  for (size_t id = first_id; id < nodes_.size(); ++id) {
+    if (!is_used[id - first_id]) nodes_[id].reset();
+  }
 }
 
 void Arena::OpenGraph(bool is_loop_body) {

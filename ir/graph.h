@@ -94,7 +94,11 @@ class Arena {
   // node that computes more can take the place of another, for readers that exist already.
   void Rehome(Value value, Value twin);
 
-  size_t node_count() const { return nodes_.size(); }
+  size_t node_count() const { return nodes_.size(); }  // Of all that were ever made.
+
+  // Each pass leaves a copy of the graph behind. This frees the nodes from `first_id` on that
+  // `roots` do not depend on, and their outputs. No handle of those may be left.
+  void FreeUnused(const Values& roots, size_t first_id);
 
   // A number for Node::last_walk.
   size_t NewWalk() { return ++walks_; }
@@ -138,8 +142,8 @@ class Arena {
  private:
   Value NewValue(ValueDef def);
 
-  std::deque<ValueDef> values_;
-  std::deque<Node> nodes_;
+  std::vector<std::unique_ptr<ValueDef>> values_;
+  std::vector<std::unique_ptr<Node>> nodes_;  // By their ids. Null once freed.
   std::deque<Graph> graphs_;
   std::vector<Graph*> open_;
   absl::flat_hash_map<std::string, Value> literals_;

@@ -116,10 +116,13 @@ Values Lower(Arena& arena, const Values& roots, const LowerOptions& options) {
   return Lowering(arena, options).Run(roots, 0);
 }
 
-Values LowerTiled(Arena& arena, const Values& roots, const LowerOptions& options) {
+Values LowerTiled(Arena& arena, const Values& roots, const LowerOptions& options,
+                  const std::function<Values(const Values&, size_t)>& finish) {
   Lowering lowering(arena, options);
-  const auto hook = [&lowering](const Node& node, const Node&) {
-    return IsTiled(node) ? lowering.Visit(node) : std::nullopt;
+  const auto hook = [&](const Node& node, const Node&) -> std::optional<Values> {
+    const size_t first_id = arena.node_count();
+    const std::optional<Values> results = IsTiled(node) ? lowering.Visit(node) : std::nullopt;
+    return results && arena.faults().empty() ? finish(*results, first_id) : results;
   };
   return Rewriter(arena, hook).Run(roots);
 }

@@ -24,8 +24,10 @@ struct LowerOptions {
 // A node that the opset cannot express is a fault.
 Values Lower(Arena& arena, const Values& roots, const LowerOptions& options);
 
-// Lowers the nodes that `keeps_tiled` has left, and no other a second time.
-Values LowerTiled(Arena& arena, const Values& roots, const LowerOptions& options);
+// Lowers the nodes that `keeps_tiled` has left, and no other a second time. `finish` gets the
+// results of each, and the id of the first node that was made for it.
+Values LowerTiled(Arena& arena, const Values& roots, const LowerOptions& options,
+                  const std::function<Values(const Values& results, size_t first_id)>& finish);
 
 }  // namespace onnxgrad
 

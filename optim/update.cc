@@ -51,8 +51,10 @@ UpdatedTensor UpdateTensor(const Optimizer& optimizer, Value rate, Value step, V
   UpdatedTensor updated;
   for (const auto& [name, initial] : InitialState(optimizer, parameter)) {
     if (AnyPoisoned({initial})) return {initial};
-    if (name.empty() || !initial || !IsNumeric(initial.dtype()) ||
-        initial.dtype() == DType::kBool || !StaticDims(initial.type().shape)) {
+    const bool has_sizes = initial && (StaticDims(initial.type().shape) ||
+                                       SameShape(initial.type().shape, parameter.type().shape));
+    if (name.empty() || !has_sizes || !IsNumeric(initial.dtype()) ||
+        initial.dtype() == DType::kBool) {
       return {
           arena.Fail(Text("its state ", Quote(name),
                           " must have a name, and be a tensor of numbers with fixed sizes, but is ",
@@ -124,13 +126,12 @@ Value JointNorm(const Values& gradients) {
 Value IsFinite(Value norm) { return norm < std::numeric_limits<double>::infinity(); }
 
 Updates Update(const Optimizer& optimizer, Value learning_rate, Value step,
-               const Values& parameters, Values gradients) {
+               const Values& parameters, Values gradients, Value norm) {
   const Arena::Origin origin(*step.arena(), "optimizer",
                              [] { return std::string("the optimizer"); });
   for (Value& gradient : gradients) gradient = Widen(ShapedFor(optimizer, gradient));
-  Updates updates;
-  Value& norm = updates.gradient_norm;
-  if (optimizer.clip_grad_norm || optimizer.skips_nonfinite) norm = JointNorm(gradients);
+  if (!norm && (optimizer.clip_grad_norm || optimizer.skips_nonfinite)) norm = JointNorm(gradients);
+  Updates updates{.gradient_norm = norm};
   if (optimizer.clip_grad_norm) {
     const Value scale = Min(*optimizer.clip_grad_norm / (norm + 1e-6), 1);
     for (Value& gradient : gradients) gradient = gradient * Cast(scale, gradient.dtype());

@@ -30,9 +30,10 @@ struct Updates {
 };
 
 // `learning_rate` is a float32 scalar, and `step` an int64 one that counts from 1. A runtime may
-// write each result over the value that it follows from.
+// write each result over the value that it follows from. `norm`, if it is given, stands for the
+// gradients' own.
 Updates Update(const Optimizer& optimizer, Value learning_rate, Value step,
-               const Values& parameters, Values gradients);
+               const Values& parameters, Values gradients, Value norm = {});
 
 }  // namespace onnxgrad
 

@@ -60,7 +60,7 @@ Value TransposedGemm(const NodeView& product) {
              {"alpha", product.Float("alpha", 1)}});
 }
 
-Values FoldTransposes(Arena& arena, const Values& roots) {
+Values FoldTransposes(Arena& arena, const Values& roots, size_t first_id) {
   const auto hook = [](const Node& node, const Node&) -> std::optional<Values> {
     const auto fold = node.Is("Gemm")        ? FoldIntoGemm
                       : node.Is("MatMul")    ? FoldIntoMatMul
@@ -72,7 +72,7 @@ Values FoldTransposes(Arena& arena, const Values& roots) {
     const Value folded = fold(View(node));
     return folded ? std::optional(Values{folded}) : std::nullopt;
   };
-  return Rewriter(arena, hook).Run(roots);
+  return Rewriter(arena, hook).Run(roots, first_id);
 }
 
 }  // namespace onnxgrad

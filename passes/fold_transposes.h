@@ -7,7 +7,8 @@
 
 namespace onnxgrad {
 
-Values FoldTransposes(Arena& arena, const Values& roots);
+// Looks at the nodes from `first_id` on.
+Values FoldTransposes(Arena& arena, const Values& roots, size_t first_id = 0);
 
 // The transpose of a Gemm without a bias, as one Gemm.
 Value TransposedGemm(const NodeView& product);

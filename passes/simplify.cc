@@ -47,7 +47,7 @@ std::string KeyOf(const Node& node) {
 }  // namespace
 
 Values Simplify(Arena& arena, const Values& roots, const Values& constants,
-                const Rewriter::Hook& prefer) {
+                const Rewriter::Hook& prefer, size_t first_id) {
   absl::flat_hash_map<std::string, const Node*> earlier;
   Rewriter rewriter(arena, [&](const Node& node, const Node& original) -> std::optional<Values> {
     if (prefer) {
@@ -70,7 +70,7 @@ Values Simplify(Arena& arena, const Values& roots, const Values& constants,
   for (const Value constant : constants) {
     if (const Value literal = Folded(constant)) rewriter.Substitute(constant, literal);
   }
-  return rewriter.Run(roots);
+  return rewriter.Run(roots, first_id);
 }
 
 }  // namespace onnxgrad

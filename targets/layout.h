@@ -8,6 +8,7 @@
 
 #include "checkpoint/roles.h"
 #include "onnx_io/save.h"
+#include "onnxgrad/runtime.h"
 #include "optim/kind.h"
 #include "parameters/parameters.h"
 
@@ -20,9 +21,6 @@ inline constexpr int kNewestOrtOpset = 21;
 inline constexpr char kOrtBufferSuffix[] = "_grad.accumulation.buffer";
 inline constexpr char kOrtAccumulatedSuffix[] = "_grad.accumulation.out";
 inline constexpr char kOrtResetFlag[] = "lazy_reset_grad";
-
-// The optimizer model's last output with --skip-nonfinite.
-inline constexpr char kGradientNorm[] = "grad_norm";
 
 // The metadata in which the models list the forward model's outputs, as JSON.
 inline constexpr char kForwardOutputsKey[] = "onnxgrad.forward_outputs";
@@ -56,6 +54,9 @@ ArtifactModels LayOutForStandard(Arena& arena, const TrainingGraphs& graphs,
 // The optimizer model of that layout alone. Only the element types of `gradients` count.
 Model StandardOptimizerModel(Arena& arena, const Values& trainable, const Values& gradients,
                              const Optimizer& optimizer);
+
+// The same for one flat float32 parameter of any size. It takes all gradients' norm too.
+Model SliceUpdateModel(Arena& arena, const Optimizer& optimizer);
 
 // New roots for a training or step model, whose statistics stay if a gradient is not finite.
 Values WithStatisticsOfFiniteSteps(const Model& model);

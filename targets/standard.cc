@@ -55,7 +55,10 @@ void AddUpdate(Arena& arena, const Values& trainable, Values gradients, const Op
     gradients[i] = arena.NewInput(TensorType(gradients[i].dtype(), trainable[i].type().shape));
   }
 
-  const auto [updated, norm] = Update(optimizer, rate, step, parameters, gradients);
+  const auto norm_input = std::ranges::find(model.inputs, Role::kGradientNorm, &Port::role);
+  const auto [updated, norm] =
+      Update(optimizer, rate, step, parameters, gradients,
+             norm_input != model.inputs.end() ? norm_input->value : Value());
   for (size_t i = 0; i < trainable.size(); ++i) {
     const std::string& name = trainable[i].def()->name;
     if (stands_alone) {
@@ -96,6 +99,16 @@ Model StandardOptimizerModel(Arena& arena, const Values& trainable, const Values
                              const Optimizer& optimizer) {
   Model model{.name = "optimizer"};
   AddUpdate(arena, trainable, gradients, optimizer, /*stands_alone=*/true, model);
+  return model;
+}
+
+Model SliceUpdateModel(Arena& arena, const Optimizer& optimizer) {
+  Model model{.name = "slice_update"};
+  const Value norm = arena.NewInput(TensorType(DType::kFloat32, Shape()));
+  model.inputs.push_back(MakePort(kGradientNorm, norm, Role::kGradientNorm));
+  const Value slice =
+      arena.NewInput(TensorType(DType::kFloat32, Shape{Dim::Symbol("size")}), kSliceParameter);
+  AddUpdate(arena, {slice}, {slice}, optimizer, /*stands_alone=*/true, model);
   return model;
 }
 

@@ -64,6 +64,10 @@ class Backend {
   }
 };
 
+// The model that `holder` has in its metadata under `key`, or null if it has none.
+absl::StatusOr<std::unique_ptr<Model>> OpenModelWithin(Backend& backend, const Model& holder,
+                                                       const char* key, const Signature& signature);
+
 }  // namespace onnxgrad::train
 
 #endif  // ONNXGRAD_TRAIN_BACKEND_H_

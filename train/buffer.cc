@@ -72,6 +72,12 @@ TensorData Buffer::view() const {
   return {dtype, dims, {host.data, size}, host.owner};
 }
 
+Buffer Buffer::Slice(int64_t start, int64_t most) const {
+  const size_t element_size = BitWidth(dtype) / 8;
+  const int64_t taken = std::min(most, count() - start);
+  return {dtype, {taken}, data + (start * element_size), taken * element_size, owner};
+}
+
 Buffer OnHost(const Buffer& buffer) {
   if (buffer.device == nullptr) return buffer;
   const auto memory = std::make_shared<std::vector<char>>(buffer.size);

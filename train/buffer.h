@@ -36,6 +36,9 @@ struct Buffer {
   Type type() const { return TypeOf(Tensor{dtype, dims}); }
   TensorData view() const;  // Of a copy, if the buffer lies on a device.
 
+  // Up to `most` of the elements from `start` on, as a list. Only for main memory.
+  Buffer Slice(int64_t start, int64_t most) const;
+
   // The one element of a scalar.
   template <typename T>
   T& As() const {

@@ -87,13 +87,54 @@ absl::Status Optimizer::Open() {
   }
   ASSIGN_OR_RETURN(rate_, Zeros(DType::kFloat32, {}));
   ASSIGN_OR_RETURN(step_, Zeros(DType::kInt64, {}));
+  ASSIGN_OR_RETURN(given_norm_, Zeros(DType::kFloat32, {}));
   ASSIGN_OR_RETURN(runners_[&gradients], Bind(gradients));
+  RETURN_IF_ERROR(OpenSliceUpdate());
   for (const auto& [name, buffers] : states_) state.parameters.at(name).optimizer_state = buffers;
   state.progress = start;
   return absl::OkStatus();
 }
 
+absl::Status Optimizer::OpenSliceUpdate() {
+  const Buffers& gradients = session_.gradients().sums();
+  if (gradients.empty() || gradients.begin()->second.device != nullptr) return absl::OkStatus();
+  Signature signature{.outputs = {{Text(kSliceParameter, "_next")}}};
+  for (const auto& [name, buffer] : states_.begin()->second)
+    signature.outputs.push_back({Text(kSliceParameter, "_", name, "_next")});
+  ASSIGN_OR_RETURN(std::unique_ptr<Model> model,
+                   OpenModelWithin(session_.backend(), *model_, kSliceUpdateKey, signature));
+  if (model == nullptr) return absl::OkStatus();
+  runners_.clear();
+  model_ = std::move(model);
+  updates_slices_ = true;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Runner> Optimizer::BindSlices(const Buffers& gradients) const {
+  constexpr int64_t kSliceSize = 1 << 16;
+  std::vector<Runner> runners;
+  for (const auto& [name, gradient] : gradients) {
+    Buffers updated = {{kSliceParameter, session_.state().parameters.at(name).data}};
+    for (const auto& [state, buffer] : states_.at(name))
+      updated[Text(kSliceParameter, "_", state)] = buffer;
+    for (int64_t start = 0; start < gradient.count(); start += kSliceSize) {
+      Buffers buffers = {{"learning_rate", rate_},
+                         {"step", step_},
+                         {kGradientNorm, given_norm_},
+                         {Text(kSliceParameter, "_grad"), gradient.Slice(start, kSliceSize)}};
+      for (const auto& [port, whole] : updated)
+        buffers[port] = buffers[port + "_next"] = whole.Slice(start, kSliceSize);
+      ASSIGN_OR_RETURN(runners.emplace_back(), model_->Bind(buffers));
+    }
+  }
+  return [runners = std::move(runners)](Batch* batch) {
+    for (const Runner& runner : runners) RETURN_IF_ERROR(runner(batch));
+    return absl::OkStatus();
+  };
+}
+
 absl::StatusOr<Runner> Optimizer::Bind(const Buffers& gradients) const {
+  if (updates_slices_) return BindSlices(gradients);
   // Each result shares its input's buffer: generation checks that the model is safe in place.
   const auto find = [&](const PortInfo& port) -> std::optional<Buffer> {
     using enum Role;
@@ -130,6 +171,7 @@ absl::Status Optimizer::Step(double gradient_scale) {
   step_.As<int64_t>() = progress().step + 1;
   double norm = model_skips() ? 0 : JointNorm(*gradients);
   if (std::isfinite(norm)) {
+    given_norm_.As<float>() = static_cast<float>(norm);
     const absl::Status updated = runners_.at(gradients)(nullptr);
     state.is_torn = !updated.ok();
     RETURN_IF_ERROR(updated);

@@ -48,13 +48,17 @@ class Optimizer {
  private:
   OptimizerProgress& progress() const { return *session_.state().progress; }
   absl::StatusOr<Runner> Bind(const Buffers& gradients) const;
+  absl::Status OpenSliceUpdate();
+  absl::StatusOr<Runner> BindSlices(const Buffers& gradients) const;
 
   Session& session_;
   std::unique_ptr<Model> model_;
+  bool updates_slices_ = false;  // Then `model_` is the one that the optimizer model held for that.
   std::map<std::string, Buffers> states_;
   std::map<const Buffers*, Runner> runners_;  // By the gradients that they read.
   Buffer rate_;
   Buffer step_;
+  Buffer given_norm_;           // For the slices.
   std::optional<Buffer> norm_;  // If the model skips bad steps itself.
   std::optional<double> gradient_norm_;
   int skipped_in_a_row_ = 0;

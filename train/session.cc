@@ -4,7 +4,6 @@
 #include <cmath>
 #include <set>
 
-#include "absl/strings/escaping.h"
 #include "base/dim.h"
 #include "base/dtype.h"
 #include "base/status.h"
@@ -122,15 +121,12 @@ absl::Status Session::AllocateOutputs() {
 absl::Status Session::OpenWeigher() {
   ASSIGN_OR_RETURN(weight_, Zeros(DType::kFloat32, {}));
   weight_.As<float>() = 1;
-  ASSIGN_OR_RETURN(const std::string encoded, training_.model->Metadata(kWeigherKey));
-  if (encoded.empty()) return absl::OkStatus();
-  std::string content;
-  if (!absl::Base64Unescape(encoded, &content))
-    return BadFile("the model's metadata '", kWeigherKey, "' is damaged. Copy the set again.");
   Signature signature{.outputs = {{kWeigherOutput, weight_.type()}}};
   for (const PortInfo& port : AppPorts(training_.model->signature().inputs))
     signature.inputs.push_back({Text("input", signature.inputs.size()), port.type});
-  ASSIGN_OR_RETURN(weigher_.model, backend_->OpenEmbedded(content, signature));
+  ASSIGN_OR_RETURN(weigher_.model,
+                   OpenModelWithin(*backend_, *training_.model, kWeigherKey, signature));
+  if (weigher_.model == nullptr) return absl::OkStatus();
   ASSIGN_OR_RETURN(weigher_.run, weigher_.model->Bind({{kWeigherOutput, weight_}}));
   return absl::OkStatus();
 }

@@ -1,16 +1,13 @@
 // Attention for a tile of queries at a time. Nothing but its inputs waits for the backward pass.
 
-#include <algorithm>
-#include <memory>
+#include "autograd/tiling/attention.h"
 
-#include "autograd/activity.h"
-#include "autograd/tiling/attention_pattern.h"
-#include "autograd/tiling/replay.h"
+#include <algorithm>
+
 #include "autograd/tiling/tiling.h"
 #include "base/dim.h"
 #include "blocks/expansions/heads.h"
 #include "blocks/indexing.h"
-#include "blocks/tiles.h"
 #include "ir/rewrite.h"
 
 namespace onnxgrad {
@@ -18,7 +15,6 @@ namespace {
 
 using Pattern = AttentionPattern;
 
-constexpr int64_t kTileRows = 128;
 constexpr char kForward[] = "TiledAttention";
 constexpr char kBackward[] = "TiledAttentionGrad";
 
@@ -32,26 +28,19 @@ bool HasRowsForSure(const Values& inputs, size_t index) {
 
 Values TileOfInputs(const Tile& tile, const Values& inputs) {
   Values parts = inputs;
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    if (!HasRows(inputs, i)) continue;
-    const Value x = inputs[i];
-    // A mask may turn out to have one row for all.
-    parts[i] = HasRowsForSure(inputs, i)
-                   ? tile.Of(x, -2)
-                   : Slice(x, x.axis(-2), Min(tile.start, SizeOf(x, -2) - 1), tile.end);
-  }
-  parts[Pattern::kQueries] = tile.AfterPreviousTile(parts[Pattern::kQueries]);
+  const Value queries = inputs[Pattern::kQueries];
+  parts[Pattern::kQueries] = tile.AfterPreviousTile(tile.Of(queries, -2));
+  for (size_t i = Pattern::kValues + 1; i < inputs.size(); ++i)
+    parts[i] = QueriesOfMask(tile, inputs[i], queries.dim(-2));
   return parts;
 }
 
 // The number of keys after which a mask hides all from each query of the tile: what it adds to a
 // score is so low that the probability is exactly zero. Empty if there is no mask over the keys.
-Value VisibleKeys(const Pattern& pattern, Replay replay, Value key_count) {
+Value VisibleKeys(const Pattern& pattern, const Replay& replay, Value key_count) {
   constexpr double kHidden = -1e30;
   constexpr double kVisible = -1e20;
-  Value mask = key_count.builder().Scalar(0, pattern.scores.dtype());
-  replay.Set(pattern.scores, mask);
-  for (size_t i = 0; i < pattern.softmax; ++i) mask = replay.Run(*pattern.steps[i]);
+  const Value mask = BiasOfScores(pattern, replay);
   if (!mask.has_rank() || !Spans(mask, -1)) return {};
   const Value rows = Rows(Cast(mask, DType::kFloat32));
   const Value by_key = Flat(Op("ReduceMax", {rows, Ints{0}}));
@@ -87,33 +76,19 @@ Value Attend(const Pattern& pattern, const Values& inputs) {
       done.insert(step->outputs[0].def());
     }
   }
-
-  const auto multiply = pattern.is_grouped ? GroupedMatMul : MatMul;
-  Value result = multiply(queries, keys);
-  replay.Set(pattern.scores, result);
-  for (const Node* step : pattern.steps) {
-    result = replay.Run(*step);
-    // Or the sweep would allow for a mask that stretches the scores.
-    if (std::optional<Shape>& shape = result.def()->type.shape) {
-      shape->end()[-2] = queries.dim(-2);
-      shape->back() = keys.dim(-1);
-    }
-  }
-  return multiply(result, values);
+  return MixInTile(pattern, std::move(replay), queries, keys, values);
 }
 
-Values ExpandForward(const Pattern& pattern, const NodeView& n) {
-  const Value queries = n.x(Pattern::kQueries);
-  return OverTiles(
-      SizeOf(queries, -2), kTileRows, {{n.y().type(), Value(), -2}},
-      [&](const Tile& tile) { return Values{Attend(pattern, TileOfInputs(tile, n.inputs()))}; });
+Value AttendInTiles(const Pattern& pattern, const Values& inputs, const Type& output) {
+  const auto body = [&](const Tile& tile) {
+    return Values{Attend(pattern, TileOfInputs(tile, inputs))};
+  };
+  return OverTiles(SizeOf(inputs[Pattern::kQueries], -2), kQueriesInTile, {{output, Value(), -2}},
+                   body)[0];
 }
 
-// The node has the forward one's inputs, then the output's gradient.
-Values ExpandBackward(const Pattern& pattern, const Rules& rules, const NodeView& n) {
-  const Values inputs(n.inputs().begin(), n.inputs().end() - 1);
-  const Value dy = n.inputs().back();
-  const Ints wanted = n.IntList(kWanted);
+Values GradientsInTiles(const Pattern& pattern, const Rules& rules, const Values& inputs,
+                        const Ints& wanted, Value dy) {
   std::vector<TiledResult> results;
   for (const int64_t i : wanted)
     results.push_back({inputs[i].type(), ShapeOf(inputs[i]),
@@ -124,9 +99,7 @@ Values ExpandBackward(const Pattern& pattern, const Rules& rules, const NodeView
         ValueAndGradients(rules, attend, TileOfInputs(tile, inputs), wanted, tile.Of(dy, -2));
     return Values(all.begin() + 1, all.end());
   };
-  Values gradients = OverTiles(SizeOf(inputs[Pattern::kQueries], -2), kTileRows, results, body, dy);
-  for (size_t i = 0; i < wanted.size(); ++i) gradients[i] = Cast(gradients[i], n.y(i).dtype());
-  return gradients;
+  return OverTiles(SizeOf(inputs[Pattern::kQueries], -2), kQueriesInTile, results, body, dy);
 }
 
 Grads TiledAttentionRule(Backward& n) {
@@ -150,91 +123,139 @@ Grads TiledAttentionRule(Backward& n) {
   return gradients;
 }
 
-class AttentionTiling {
- public:
-  AttentionTiling(Arena& arena, const Rules& rules, const Values& roots, const Values& sources,
-                  bool expects_long_sequences)
-      : arena_(arena), rules_(rules), activity_(rules, {roots[0]}, sources) {
-    const std::vector<const Node*> nodes = TopologicalOrder(roots, nullptr);
-    for (const Value root : roots) ++readers_[root.def()];
-    for (const Node* node : nodes) {
-      for (const Value input : Dependencies(*node))
-        readers_[input.def()] += node->Is("Shape") ? 0 : 1;
-    }
-    for (const Node* node : nodes) {
-      std::optional<Pattern> found = FindAttention(node->outputs[0]);
-      if (!found || !IsLong(*found, expects_long_sequences) || !CanTile(*found, *node)) continue;
-      const auto pattern = by_output_[node] = std::make_shared<const Pattern>(*std::move(found));
-      by_scores_[pattern->scores.def()] = pattern;
-      for (const Node* step : pattern->steps) by_scores_[step->outputs[0].def()] = pattern;
-    }
+// A mask that was just added has no heads, so adding the bias to that mask is the smaller work.
+Value WithBias(Value scores, Value bias) {
+  const Node* sum = ProducerIf(scores, "Add");
+  if (sum == nullptr || !SameShape(sum->inputs[0].type().shape, scores.type().shape))
+    return scores + bias;
+  return sum->inputs[0] + (sum->inputs[1] + bias);
+}
+
+bool IsLong(const Pattern& pattern, bool if_unknown) {
+  const std::optional<int64_t> rows = pattern.inputs[Pattern::kQueries].dim(-2).constant();
+  const std::optional<int64_t> keys = pattern.inputs[Pattern::kKeys].dim(-1).constant();
+  const bool is_short =
+      (rows && rows <= 2 * kQueriesInTile) || (keys && keys <= 2 * kQueriesInTile);
+  return !is_short && (rows || if_unknown);
+}
+
+}  // namespace
+
+Attentions FindTileableAttentions(const Rules& rules, const Activity& activity,
+                                  const Values& roots) {
+  const std::vector<const Node*> nodes = TopologicalOrder(roots, nullptr);
+  absl::flat_hash_map<const ValueDef*, size_t> readers;  // Of more than the shape.
+  for (const Value root : roots) ++readers[root.def()];
+  for (const Node* node : nodes) {
+    for (const Value input : Dependencies(*node)) readers[input.def()] += node->Is("Shape") ? 0 : 1;
   }
-
-  Values Run(const Values& roots) { return by_output_.empty() ? roots : rewriter_.Run(roots); }
-
- private:
-  static bool IsLong(const Pattern& pattern, bool if_unknown) {
-    const std::optional<int64_t> rows = pattern.inputs[Pattern::kQueries].dim(-2).constant();
-    const std::optional<int64_t> keys = pattern.inputs[Pattern::kKeys].dim(-1).constant();
-    const bool is_short = (rows && rows <= 2 * kTileRows) || (keys && keys <= 2 * kTileRows);
-    return !is_short && (rows || if_unknown);
-  }
-
-  bool CanTile(const Pattern& pattern, const Node& last) {
+  const auto has_custom_rule = [&rules](const Node* node) { return HasCustomRule(rules, *node); };
+  const auto can_tile = [&](const Pattern& pattern, const Node* last) {
     for (const Node* node : pattern.nodes) {
       // What another node reads exists whole anyway.
-      if (HasCustomRule(rules_, *node) || (node != &last && readers_[node->outputs[0].def()] != 1))
+      if (has_custom_rule(node) || (node != last && readers[node->outputs[0].def()] != 1))
         return false;
     }
     const Values& inputs = pattern.inputs;
     for (size_t i = 0; i < inputs.size(); ++i) {
-      if (activity_.IsActive(inputs[i]) && HasRows(inputs, i) && !HasRowsForSure(inputs, i))
+      if (activity.IsActive(inputs[i]) && HasRows(inputs, i) && !HasRowsForSure(inputs, i))
         return false;
     }
-    return std::ranges::none_of(pattern.masks,
-                                [this](const Node* node) { return HasCustomRule(rules_, *node); });
+    return std::ranges::none_of(pattern.masks, has_custom_rule);
+  };
+  Attentions attentions;
+  for (const Node* node : nodes) {
+    std::optional<Pattern> found = FindAttention(node->outputs[0]);
+    if (found && can_tile(*found, node))
+      attentions[node] = std::make_shared<const Pattern>(*std::move(found));
+  }
+  return attentions;
+}
+
+Value QueriesOfMask(const Tile& tile, Value mask, const Dim& all_queries) {
+  if (!Spans(mask, -2)) return mask;
+  // A mask may turn out to have one row for all.
+  return Same(mask.dim(-2), all_queries)
+             ? tile.Of(mask, -2)
+             : Slice(mask, mask.axis(-2), Min(tile.start, SizeOf(mask, -2) - 1), tile.end);
+}
+
+Value BiasOfScores(const Pattern& pattern, Replay replay) {
+  Value bias = pattern.scores.builder().Scalar(0, pattern.scores.dtype());
+  replay.Set(pattern.scores, bias);
+  for (size_t i = 0; i < pattern.softmax; ++i) bias = replay.Run(*pattern.steps[i]);
+  return bias;
+}
+
+Value MixInTile(const Pattern& pattern, Replay replay, Value queries, Value keys, Value values,
+                Value bias) {
+  const auto multiply = pattern.is_grouped ? GroupedMatMul : MatMul;
+  Value result = multiply(queries, keys);
+  replay.Set(pattern.scores, result);
+  for (const Node* step : pattern.steps) {
+    if (bias && step == pattern.steps[pattern.softmax])
+      replay.Set(step->inputs[0], WithBias(result, Cast(bias, result.dtype())));
+    result = replay.Run(*step);
+    // Or the sweep would allow for a mask that stretches the scores.
+    if (std::optional<Shape>& shape = result.def()->type.shape) {
+      shape->end()[-2] = queries.dim(-2);
+      shape->back() = keys.dim(-1);
+    }
+  }
+  return multiply(result, values);
+}
+
+Value TiledAttention(const Values& inputs, const Type& output, AttentionExpansion expansion) {
+  // The backward node has the forward one's inputs, then the output's gradient.
+  const auto expand = [expansion = std::move(expansion)](const NodeView& n) {
+    if (n.op_type() == kForward) return Values{expansion.forward(n.inputs(), n.y().type())};
+    Values gradients = expansion.backward({n.inputs().begin(), n.inputs().end() - 1},
+                                          n.IntList(kWanted), n.inputs().back());
+    for (size_t i = 0; i < gradients.size(); ++i) gradients[i] = Cast(gradients[i], n.y(i).dtype());
+    return gradients;
+  };
+  const Node node{.domain = kInternalDomain,
+                  .op_type = kForward,
+                  .inputs = inputs,
+                  .generated = true,
+                  .call = expand};
+  return inputs[0].arena()->NewNode(node, {output})->outputs[0];
+}
+
+Values TileAttention(Arena& arena, const Rules& rules, const Values& roots, const Values& sources,
+                     bool expects_long_sequences) {
+  Attentions attentions =
+      FindTileableAttentions(rules, Activity(rules, {roots[0]}, sources), roots);
+  absl::erase_if(attentions,
+                 [&](const auto& entry) { return !IsLong(*entry.second, expects_long_sequences); });
+  if (attentions.empty()) return roots;
+  absl::flat_hash_map<const ValueDef*, const Pattern*> by_scores;
+  for (const auto& [output, pattern] : attentions) {
+    by_scores[pattern->scores.def()] = pattern.get();
+    for (const Node* step : pattern->steps) by_scores[step->outputs[0].def()] = pattern.get();
   }
 
-  std::optional<Values> Visit(const Node& node, const Node& original) {
+  Rewriter rewriter(arena, [&](const Node& node, const Node& original) -> std::optional<Values> {
     const Arena::Origin origin(node);
-    if (node.Is("Shape") && by_scores_.contains(original.inputs[0].def())) {
-      const Values inputs = rewriter_.Mapped(by_scores_.at(original.inputs[0].def())->inputs);
+    if (node.Is("Shape") && by_scores.contains(original.inputs[0].def())) {
+      const Values inputs = rewriter.Mapped(by_scores.at(original.inputs[0].def())->inputs);
       const Value queries = inputs[Pattern::kQueries];
       return Values{ShapeNodeResult(
           View(node), JoinSizes(queries.builder(), {ShapeOf(queries, 0, queries.rank() - 1),
                                                     SizeOf(inputs[Pattern::kKeys], -1)}))};
     }
-    const auto found = by_output_.find(&original);
-    if (found == by_output_.end()) return std::nullopt;
-    const auto expand = [pattern = found->second, &rules = rules_](const NodeView& n) {
-      return n.op_type() == kForward ? ExpandForward(*pattern, n)
-                                     : ExpandBackward(*pattern, rules, n);
+    if (!attentions.contains(&original)) return std::nullopt;
+    const std::shared_ptr<const Pattern> pattern = attentions.at(&original);
+    const auto forward = [pattern](const Values& inputs, const Type& output) {
+      return AttendInTiles(*pattern, inputs, output);
     };
-    return arena_
-        .NewNode({.domain = kInternalDomain,
-                  .op_type = kForward,
-                  .inputs = rewriter_.Mapped(found->second->inputs),
-                  .generated = true,
-                  .call = expand},
-                 {node.outputs[0].type()})
-        ->outputs;
-  }
-
-  Arena& arena_;
-  const Rules& rules_;
-  const Activity activity_;
-  absl::flat_hash_map<const ValueDef*, size_t> readers_;  // Of more than the shape.
-  absl::flat_hash_map<const Node*, std::shared_ptr<const Pattern>> by_output_;
-  absl::flat_hash_map<const ValueDef*, std::shared_ptr<const Pattern>> by_scores_;
-  Rewriter rewriter_{
-      arena_, [this](const Node& node, const Node& original) { return Visit(node, original); }};
-};
-
-}  // namespace
-
-Values TileAttention(Arena& arena, const Rules& rules, const Values& roots, const Values& sources,
-                     bool expects_long_sequences) {
-  return AttentionTiling(arena, rules, roots, sources, expects_long_sequences).Run(roots);
+    const auto backward = [pattern, &rules](const Values& inputs, const Ints& wanted, Value dy) {
+      return GradientsInTiles(*pattern, rules, inputs, wanted, dy);
+    };
+    return Values{TiledAttention(rewriter.Mapped(pattern->inputs), node.outputs[0].type(),
+                                 {forward, backward})};
+  });
+  return rewriter.Run(roots);
 }
 
 void AddTiledAttentionRule(Rules& rules) {

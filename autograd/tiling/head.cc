@@ -108,7 +108,7 @@ Value LossOfRows(const Head& head, const Values& inputs) {
 // The places of the labels that count. The first is always among them, so that no tile is empty.
 Value CountedRows(Value labels, const Ints& ignored_labels) {
   const Value counts = Not(IsIgnored(labels, ignored_labels)) | Equal(Iota(SizeOf(labels, 0)), 0);
-  return Flat(Op("NonZero", {counts}));
+  return TruePlaces(counts, "counted_labels");
 }
 
 // Gives the sum, then its gradients.
@@ -213,7 +213,9 @@ Value TiledSum(const std::shared_ptr<const Head>& head, const Rules& rules,
       ->NewNode({.domain = kInternalDomain,
                  .op_type = kTiledLoss,
                  .inputs = rewriter.Mapped(inputs),
-                 .attributes = {{kWanted, wanted}},
+                 .attributes = {{kWanted, wanted},
+                                {"features", head->features.size()},
+                                {"ignored", head->options.ignored_labels}},
                  .generated = true,
                  .call = expand},
                 types)
@@ -259,6 +261,15 @@ Values TileHead(Arena& arena, const Rules& rules, const Values& roots, const Val
            std::ranges::count(left, Producer(rewriter.Mapped(entry.first->outputs[0]))) > 0;
   };
   return std::ranges::any_of(heads, is_left) ? roots : tiled;
+}
+
+Value CountsInTiledHead(const Node& node, size_t input) {
+  if (node.domain != kInternalDomain || node.op_type != kTiledLoss) return {};
+  const NodeView n = View(node);
+  const bool has_rows =
+      input >= Head::kFirstFeatures && input < Head::kFirstFeatures + n.Int("features");
+  const Value is_ignored = has_rows ? IsIgnored(n.x(0), n.IntList("ignored")) : Value();
+  return is_ignored ? Not(is_ignored) : Value();
 }
 
 void AddTiledLossRules(Rules& rules) {

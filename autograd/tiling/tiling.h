@@ -23,6 +23,10 @@ Values TileAttention(Arena& arena, const Rules& rules, const Values& roots, cons
 Values TileHead(Arena& arena, const Rules& rules, const Values& roots, const Values& sources,
                 bool also_if_trained);
 
+// If the node is such a head, and that input has a row of features for each label: whether the
+// label counts. Else nothing.
+Value CountsInTiledHead(const Node& node, size_t input);
+
 }  // namespace onnxgrad
 
 #endif  // ONNXGRAD_AUTOGRAD_TILING_TILING_H_

@@ -15,11 +15,10 @@ inline constexpr std::array kSessionSwitches = {
     "session.disable_quant_qdq",
     // With that switch alone, quantized weights are unpacked on loading, and stay so.
     "session.disable_qdq_constant_folding",
+    // Each frozen weight would get a packed copy for each direction, to save a twentieth of the
+    // time.
+    "session.disable_prepacking",
 };
-
-// One more, for a set whose manifest says `recompute`. Each product would get a packed copy of its
-// frozen weight, which is a little faster than reading the mapped file.
-inline constexpr const char* kRecomputeSwitch = "session.disable_prepacking";
 
 // A driver skips an update whose gradients are not finite, and fails at this many in a row. A
 // dynamic loss scale has fallen by a factor of a million by then.
@@ -51,6 +50,14 @@ inline constexpr char kFeatureLayoutKey[] = "onnxgrad.features";
 
 // The last input of a features model that takes a mask: how many positions of each example count.
 inline constexpr char kLengthsInput[] = "onnxgrad.lengths";
+
+// A key in an optimizer model's metadata_props. It holds a model, in base64, that makes the same
+// update to any slice of a flattened parameter, which it calls kSliceParameter.
+inline constexpr char kSliceUpdateKey[] = "onnxgrad.slice_update";
+inline constexpr char kSliceParameter[] = "slice";
+
+// The optimizer model's last output if it skips bad steps, and an input of the slices' model.
+inline constexpr char kGradientNorm[] = "grad_norm";
 
 // A key in each model's metadata_props, whose value is the same for the models of one set.
 inline constexpr char kSetKey[] = "onnxgrad.set";

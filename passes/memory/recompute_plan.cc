@@ -52,6 +52,16 @@ bool IsCostly(const Node& node, const ValueSet& from_weights_alone) {
          node.Is("LSTM") || node.Is("GRU") || node.Is("RNN");
 }
 
+bool IsTiledAttention(const Node& node) {
+  return node.domain == kInternalDomain && node.op_type == "TiledAttention";
+}
+
+// For comparing two layers with weights.
+int64_t WorkForEachRow(const Node& layer) {
+  return layer.inputs[0].dim(-1).constant().value_or(1) *
+         layer.outputs[0].dim(-1).constant().value_or(1);
+}
+
 class Planner {
  public:
   Planner(const Nodes& forward, const Nodes& backward) : forward_(forward) {
@@ -103,7 +113,7 @@ class Planner {
 
   // Cuts the forward pass where the least passes, such as between two layers, and keeps only that.
   // The backward pass needs at most `most_bytes` from each stretch.
-  NodeSet Stretches(double most_bytes) const {
+  NodeSet Stretches(double most_bytes, bool keeps_attention) const {
     std::vector<double> passing(forward_.size() + 1);  // To this node, or to later ones.
     for (size_t i = 0; i < forward_.size(); ++i) {
       for (const Value output : forward_[i]->outputs) {
@@ -113,6 +123,14 @@ class Planner {
       }
     }
     std::partial_sum(passing.begin(), passing.end(), passing.begin());
+    // The last layer before a cut need not run again, so of equal cuts the one after more work
+    // wins.
+    std::vector<int64_t> spared(passing.size());
+    for (size_t i = 0; i < forward_.size(); ++i) {
+      const Node& node = *forward_[i];
+      spared[i + 1] = IsCostly(node, from_weights_alone_) ? WorkForEachRow(node) : spared[i];
+    }
+    const auto rank = [&](size_t place) { return std::pair(passing[place], -spared[place]); };
 
     std::vector<size_t> ends;  // Of each node's stretch.
     while (ends.size() < end_) {
@@ -124,14 +142,37 @@ class Planner {
         bytes += NeededBytes(*forward_[next]);
         if (bytes > most_bytes) break;
         ++next;
-        if (is_early || passing[next] <= passing[cut]) cut = next;
+        if (is_early || rank(next) <= rank(cut)) cut = next;
       }
       ends.resize(next >= end_ ? end_ : cut, next >= end_ ? end_ : cut);
     }
     return Choose([&](size_t index) {
+      if (keeps_attention && IsTiledAttention(*forward_[index])) return true;
       return std::ranges::any_of(forward_[index]->outputs, [&](Value output) {
         return last_reads_.contains(output.def()) && last_reads_.at(output.def()) >= ends[index];
       });
+    });
+  }
+
+  NodeSet BestStretches(bool keeps_attention) const {
+    constexpr int kLengths = 20;
+    NodeSet best;
+    double most_bytes = PeakBytes(best);
+    double least = most_bytes;
+    for (int i = 0; i < kLengths; ++i) {
+      NodeSet stretches = Stretches(most_bytes /= std::numbers::sqrt2, keeps_attention);
+      if (const double peak = PeakBytes(stretches); peak < least) {
+        least = peak;
+        best = std::move(stretches);
+      }
+    }
+    return best;
+  }
+
+  // Follows one plan in the first half of the forward pass, and another in the second.
+  NodeSet Halves(const NodeSet& first, const NodeSet& second) const {
+    return Choose([&](size_t index) {
+      return !(index < end_ / 2 ? first : second).contains(forward_[index]);
     });
   }
 
@@ -249,17 +290,16 @@ NodeSet ChooseRecomputed(const Nodes& forward, const Nodes& backward, Rebuilt re
   if (rebuilt == Rebuilt::kCheapNodes) return best;
   // Stretches run the whole forward pass again, so they must gain clearly.
   constexpr double kClearGain = 0.75;
-  constexpr int kLengths = 20;
-  double least = planner.PeakBytes(best) * kClearGain;
-  double most_bytes = planner.PeakBytes({});
-  for (int i = 0; i < kLengths; ++i) {
-    NodeSet stretches = planner.Stretches(most_bytes /= std::numbers::sqrt2);
-    if (const double peak = planner.PeakBytes(stretches); peak < least) {
-      least = peak;
-      best = std::move(stretches);
-    }
+  // Attention costs much time, but its output may not take the gain away.
+  constexpr double kMostKept = 0.25;
+  const double bound = planner.PeakBytes(best) * kClearGain;
+  if (NodeSet least = planner.BestStretches(false); planner.PeakBytes(least) < bound) {
+    NodeSet faster = rebuilt != Rebuilt::kAttention ? planner.BestStretches(true) : least;
+    const bool pays =
+        planner.PeakBytes(faster) < std::min(bound, planner.PeakBytes({}) * kMostKept);
+    best = std::move(pays ? faster : least);
   }
-  return best;
+  return rebuilt == Rebuilt::kHalfOfLayers ? planner.Halves(best, planner.CheapNodes()) : best;
 }
 
 }  // namespace onnxgrad

@@ -15,8 +15,10 @@ using NodeSet = absl::flat_hash_set<const Node*>;
 // What the backward pass computes again, from the fastest to the smallest.
 enum class Rebuilt : uint8_t {
   kNothing,
-  kCheapNodes,  // What lies between the layers with weights.
-  kLayers,      // Whole layers from their inputs, where that saves more.
+  kCheapNodes,    // What lies between the layers with weights.
+  kHalfOfLayers,  // That, and the first half of the layers whole.
+  kLayers,        // Whole layers from their inputs, but attention only where that saves much.
+  kAttention,     // Whole layers with their attention.
 };
 
 // Whether a value is worth the trouble: a float tensor that is computed or fed, and is no scalar.

@@ -92,7 +92,6 @@ void BindManifest(py::module_& module) {
   module.def("assign_roles", &WithRoles);
   module.attr("SESSION_SWITCHES") =
       std::vector<std::string>(kSessionSwitches.begin(), kSessionSwitches.end());
-  module.attr("RECOMPUTE_SWITCH") = std::string(kRecomputeSwitch);
   module.attr("ROLES_KEY") = std::string(kRolesKey);
 }
 

@@ -467,7 +467,6 @@ FROM_FEATURES: str
 NOISE_KEY: str
 NOISE_INPUT_ADDENDUM: bytes
 SESSION_SWITCHES: list[str]
-RECOMPUTE_SWITCH: str
 
 def read_manifest(path: Path, /) -> Manifest: ...
 def may_use_features(manifest: Manifest, folder: Path, /) -> bool: ...

@@ -1,5 +1,7 @@
 // The faults of OpenVINO's CPU plugin.
 
+#include <algorithm>
+
 #include "absl/container/flat_hash_map.h"
 #include "ir/rewrite.h"
 #include "passes/fold_transposes.h"
@@ -11,15 +13,18 @@ namespace {
 // A frozen layer's forward and backward pass read its weight in opposite ways.
 Values MoveSquareWeightsLeft(Arena& arena, const Model& model, int /*opset*/) {
   const ValueSet variables = SetOf(ValuesOf(model.inputs));
+  const auto has_square_weight = [&variables](const Node* node) {
+    if (!node->Is("MatMul") && !node->Is("Gemm")) return false;
+    const Value weight = node->inputs[1];
+    return weight.def()->tensor != nullptr && !variables.contains(weight.def()) &&
+           weight.rank() == 2 && Same(weight.dim(0), weight.dim(1));
+  };
+  if (std::ranges::none_of(AllNodes(model.roots()), has_square_weight)) return model.roots();
   absl::flat_hash_map<const ValueDef*, bool> first_reads;  // Whether they transpose the weight.
   const auto hook = [&](const Node& node, const Node&) -> std::optional<Values> {
-    if (!node.Is("MatMul") && !node.Is("Gemm")) return std::nullopt;
+    if (!has_square_weight(&node)) return std::nullopt;
     const NodeView n = View(node);
     const Value weight = n.x(1);
-    if (weight.def()->tensor == nullptr || variables.contains(weight.def()) || weight.rank() != 2 ||
-        !Same(weight.dim(0), weight.dim(1))) {
-      return std::nullopt;
-    }
     const bool transposes = n.Int("transB") != 0;
     const bool is_as_first =
         first_reads.try_emplace(weight.def(), transposes).first->second == transposes;

@@ -30,6 +30,17 @@ CONFIGS = {
     "qwen2": transformers.Qwen2Config(**GATED),
     "qwen3": transformers.Qwen3Config(**GATED, head_dim=HEAD_SIZE),
     "phi3": transformers.Phi3Config(**GATED, original_max_position_embeddings=32),
+    "phi3-long-rope": transformers.Phi3Config(
+        **GATED,
+        original_max_position_embeddings=16,
+        rope_parameters={
+            "rope_type": "longrope",
+            "type": "longrope",
+            "rope_theta": 100.0,
+            "short_factor": [1.0] * (HEAD_SIZE // 2),
+            "long_factor": [3.0] * (HEAD_SIZE // 2),
+        },
+    ),
     "gemma2": transformers.Gemma2Config(
         **GATED, head_dim=HEAD_SIZE, sliding_window=4, query_pre_attn_scalar=HEAD_SIZE
     ),

@@ -332,7 +332,8 @@ def test_target_ort_has_the_tiles_too(tmp_path):
         generate(model, tmp_path / str(index), *options, *more, target="ort")
         for index, more in enumerate([[], PINNED])
     ]
-    assert [node.op_type for node in nodes_in(variants[0].model("training"))].count("Loop") == 3
+    # One more examines the mask, to pack the tokens.
+    assert [node.op_type for node in nodes_in(variants[0].model("training"))].count("Loop") == 4
     jobs = [Job(variant, feeds) for variant in variants]
     run_jobs(jobs)
     for job in jobs:

@@ -25,8 +25,8 @@ export const SESSION_SWITCHES = {
   force_spinning_stop: '1',
   disable_quant_qdq: '1',
   disable_qdq_constant_folding: '1',
+  disable_prepacking: '1',
 };
-export const RECOMPUTE_SWITCH = { disable_prepacking: '1' };
 export const MOST_SKIPPED_STEPS = 10;
 
 /** The runtime has one table of external data, and one run at a time, for all of its sessions. */
@@ -170,7 +170,6 @@ export class Artifacts {
         ...extra,
         session: {
           ...SESSION_SWITCHES,
-          ...(this.manifest.recompute && RECOMPUTE_SWITCH),
           ...(extra.session as object),
         },
         // The models of version 0.1 do not protect their Dropout nodes themselves.

@@ -4,7 +4,7 @@ import { test } from 'node:test';
 import { setImmediate } from 'node:timers/promises';
 import { Tensor, TrainingSession } from 'onnxgrad-web';
 import { InferenceSession } from 'onnxruntime-web';
-import { RECOMPUTE_SWITCH, SESSION_SWITCHES } from '../dist/artifacts.js';
+import { SESSION_SWITCHES } from '../dist/artifacts.js';
 
 const fromRoot = (path) => readFile(new URL(`../../${path}`, import.meta.url));
 const read = (name) => fromRoot(`tests/released/275ab18/standard/${name}`);
@@ -91,5 +91,5 @@ test('a set without a prediction model says how to get one', async () => {
 test("the session switches are the other drivers'", async () => {
   const header = await fromRoot('include/onnxgrad/runtime.h');
   const listed = [...`${header}`.matchAll(/"session\.(\w+)"/g)].map(([, name]) => name);
-  assert.deepEqual(Object.keys({ ...SESSION_SWITCHES, ...RECOMPUTE_SWITCH }), listed);
+  assert.deepEqual(Object.keys(SESSION_SWITCHES), listed);
 });

@@ -65,7 +65,6 @@ class Backend:
     device: Device
     options: SessionOptions | None
     providers: Sequence[Provider]
-    recomputes: bool
     uses_features: bool
 
     def open(self, kind: str) -> Model:
@@ -93,9 +92,7 @@ class Backend:
         if self.uses_features and isinstance(source, Path):
             prefix = source.name.removesuffix(f"{source_kind}_model.onnx")
             source = source.with_name(f"{prefix}{kind}_model.onnx")
-        session = open_session(
-            source, kind, self.options, self.providers, recomputes=self.recomputes
-        )
+        session = open_session(source, kind, self.options, self.providers)
         return Model.with_roles(session, self.stored)
 
 

@@ -59,7 +59,6 @@ def open_session(
     options: SessionOptions | None,
     providers: Sequence[Provider],
     trainable: Sequence[tuple[str, _core.Type]] = (),
-    recomputes: bool = False,
 ) -> InferenceSession:
     """Converts a model of target `ort` on the way; its optimizer model needs `trainable`.
 
@@ -80,7 +79,7 @@ def open_session(
         model = _content_of(model) + _core.NOISE_INPUT_ADDENDUM
     if data_folder is not None and _VERSION < _DATA_FOLDER_SINCE:
         model, data_folder = with_data_from(data_folder, _content_of(model)), None
-    for switch in _core.SESSION_SWITCHES + [_core.RECOMPUTE_SWITCH] * recomputes:
+    for switch in _core.SESSION_SWITCHES:
         if _config_entry(options, switch) is None:
             options.add_session_config_entry(switch, "1")
     try:

@@ -69,18 +69,17 @@ class Module:
             eval_model = HeldEvalModel(
                 as_source("eval_model_uri", eval_model_uri, self._external_data)
             )
-        stored, recomputes, uses_features = set(state._state.names), False, False
+        stored, uses_features = set(state._state.names), False
         if isinstance(source, Path) and (manifest := manifest_of(source, "training")):
             check_folder_has_one_set(source, manifest)
             # The models of version 0.1 do not say which inputs a checkpoint must supply.
             inputs = manifest.models["training"].inputs
             stored |= {port.name for port in inputs if port.role in _STORED_ROLES}
-            recomputes = manifest.recompute
             own_eval_model = source.with_name(manifest.models["eval"].file)
             if eval_model is None or eval_model.source == own_eval_model:
                 uses_features = _core.may_use_features(manifest, source.parent)
         self._backend = Backend(
-            source, eval_model, stored, home, session_options, providers, recomputes, uses_features
+            source, eval_model, stored, home, session_options, providers, uses_features
         )
         self._session = state._open_session(self._backend)
         self._ports: dict[str, tuple[list[_core.PortInfo], list[_core.PortInfo]]] = {}

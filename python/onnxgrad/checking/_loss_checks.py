@@ -31,6 +31,10 @@ def check_against_forward(
     """Runs the forward model as it is, and applies the artifacts' loss to what it gives."""
     training, loss = subject.graph.without_dropout(), subject.loss["output"]
     label = "the forward model"
+    # Packed tokens are not those of the forward model. The eval model has the training one's loss.
+    is_packed = any(node.name.startswith("packing/") for node in training.nodes([loss]))
+    if is_packed and subject.load_eval is not None:
+        training = subject.load_eval()
     predictions = _predictions(training, forward, loss)
     forward_feeds = feeds | first_step_feeds(forward, feeds)
     if not predictions or not forward.inputs.keys() <= forward_feeds.keys():

@@ -160,7 +160,9 @@ class Classifying(Task[Labelled]):
             _MARK: self.name,
         }
         return entries | {
-            key: len(self.classes) for key in ("num_labels", "_num_labels", "num_classes") if key in config
+            key: len(self.classes)
+            for key in ("num_labels", "_num_labels", "num_classes")
+            if key in config
         }
 
     def measure(self, folder: Source, examples: Sequence[Labelled]) -> Measure | None:

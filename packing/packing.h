@@ -1,0 +1,21 @@
+// Makes a transformer compute each distinct token of a padded batch once. Padding is left out, and
+// under causal attention a prefix that examples share is computed for the first of them alone. The
+// loss and the gradients stay those of the padded batch.
+
+#ifndef ONNXGRAD_PACKING_PACKING_H_
+#define ONNXGRAD_PACKING_PACKING_H_
+
+#include "autograd/rules.h"
+#include "ir/model.h"
+
+namespace onnxgrad {
+
+// Returns the new roots, the first of which is the loss; `sources` are what gets a gradient. A
+// model stays as it is unless it has an attention mask or `is_decoder`, only self-attention lets
+// its tokens meet, and the loss shows which tokens it needs.
+Values PackTokens(Arena& arena, const Rules& rules, const Ports& inputs, const Values& constants,
+                  const Values& roots, const Values& sources, bool is_decoder);
+
+}  // namespace onnxgrad
+
+#endif  // ONNXGRAD_PACKING_PACKING_H_
