@@ -17,7 +17,9 @@ CASES = {
 }
 
 
-def _built(folder: Path, precision: str) -> Path:
+def built(bench: Bench, precision: str) -> Path:
+    folder = bench.cache / "smollm"
+    folder.mkdir(exist_ok=True)
     if not (folder / precision / "model.onnx").exists():
         builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-m", REPOSITORY]
         options = f"-o {precision} -p {precision} -e cpu --extra_options hf_token=false"
@@ -31,13 +33,11 @@ def _start(bench: Bench, case: str, peer: str, tokens: int) -> Task:
     arguments = {"tokens": tokens, "threads": bench.threads}
     if peer == "pytorch":
         return start("peft_step", bench.threads, name=REPOSITORY, recompute=recompute, **arguments)
-    folder = bench.cache / "smollm"
-    folder.mkdir(exist_ok=True)
-    model = _built(folder, precision)
+    model = built(bench, precision)
     if peer == "inference":
         return start("decoder_inference", bench.threads, model=model, **arguments)
     options = {"loss": "causal-lm", "no_cache": True, "lora": [f"*{p}_proj*" for p in "qkvo"]}
-    once, output = {"repeats": 1, "seconds": 0}, folder / "artifacts" / case
+    once, output = {"repeats": 1, "seconds": 0}, bench.cache / "smollm" / "artifacts" / case
     bench.generate(model, output, peer, once, recompute=recompute, **options)
     return start("decoder_step", bench.threads, folder=output, **arguments)
 

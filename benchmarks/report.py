@@ -9,6 +9,7 @@ from adapters import CASES
 from bench import NODE_COUNTS, OURS, RECOMPUTED_WORKLOADS
 from browser import NETWORKS
 from processes import Result
+from tuning import TITLES
 from workloads import WORKLOADS
 
 Results = dict[str, Result]
@@ -254,6 +255,14 @@ def _adapters(results: Results) -> str:
     return _table("LoRA on SmolLM2-135M", header, rows, labels=2)
 
 
+def _tuning(results: Results) -> str:
+    rows = (
+        [title, *_against(results, f"tuning/{job}", f"tuning/{job.split('/')[0]}/standard")]
+        for job, title in TITLES.items()
+    )
+    return _table("Time to a tuned model", ["Job", "Time", "Ratio to ours", "Peak"], rows)
+
+
 def _list(title: str, items: Sequence[str]) -> str:
     return f"## {title}\n\n" + "".join(f"- {item}\n" for item in items) + "\n" if items else ""
 
@@ -270,6 +279,7 @@ def markdown(results: Results, environment: dict[str, str]) -> str:
         _steps(results, "native", "standard", "Python", "Training step, native trainer"),
         _recomputation(results),
         _adapters(results),
+        _tuning(results),
         _browser(results),
         _list("Not measured", errors),
         _list("Results that disagree", disagreements(results)),

@@ -15,6 +15,8 @@ rows:
              are what the first run adds to the resident memory, less the gradients' size
   lora       a LoRA step on the downloaded SmolLM2-135M, as float32 and 4-bit, in turns with PEFT
              and with inference
+  tuning     the whole command onnxgrad finetune, on conversations behind one system prompt beside
+             TRL with and without its packing, and on pictures beside PyTorch; it takes all cores
   browser    a step of onnxgrad-web and of TensorFlow.js in headless Chromium, in turns, each on
              its fastest backend and count of threads
   7b         the CLI on a Llama-2-7B-shaped model, against cp, with a cold page cache;
@@ -49,9 +51,10 @@ from browser import measure_browser
 from decoder import Decoder
 from large_model import measure_large_model
 from processes import Unmeasured, training_python
+from tuning import measure_tuning
 from workloads import WORKLOADS
 
-ROWS = ("generate", "step", "growth", "recompute", "lora", "browser", "7b")
+ROWS = ("generate", "step", "growth", "recompute", "lora", "tuning", "browser", "7b")
 
 
 def _positive(text: str) -> int:
@@ -204,6 +207,7 @@ def main() -> int:
         "growth": bench.measure_growth,
         "recompute": bench.measure_recomputation,
         "lora": lambda: measure_adapters(bench, arguments.tokens),
+        "tuning": lambda: measure_tuning(bench),
         "browser": lambda: measure_browser(bench),
         "7b": lambda: measure_large_model(bench, large_model, arguments.large_layers),
     }
