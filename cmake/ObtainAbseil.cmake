@@ -63,7 +63,8 @@ block()
 
   add_library(onnxgrad_abseil STATIC ${sources})
   set_target_properties(onnxgrad_abseil PROPERTIES
-    UNITY_BUILD OFF CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+    UNITY_BUILD OFF EXPORT_COMPILE_COMMANDS OFF
+    CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
   target_include_directories(onnxgrad_abseil SYSTEM PUBLIC "${root}")
   target_compile_options(onnxgrad_abseil PRIVATE
     -w -ffunction-sections -fdata-sections $<$<CONFIG:Release>:-Os>)

@@ -16,6 +16,8 @@ foreach(folder base checkpoint train c_api)
   set(lower_part native_${folder})
 endforeach()
 target_compile_definitions(native_base PRIVATE ${onnxgrad_base_definitions})
+# The linter reads one copy.
+set_target_properties(native_base native_checkpoint native_train PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 
 add_library(onnxgrad-train SHARED $<TARGET_OBJECTS:native_c_api>)
 add_library(onnxgrad::train ALIAS onnxgrad-train)

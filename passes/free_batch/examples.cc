@@ -5,6 +5,7 @@
 #include "absl/strings/match.h"
 #include "base/dim.h"
 #include "base/dtype.h"
+#include "shape/einsum.h"
 
 namespace onnxgrad {
 namespace {
@@ -24,6 +25,11 @@ bool KeepsApart(const Node& node, size_t operand, int64_t axis) {
   const std::string& op = node.op_type;
   const int64_t rank = node.inputs[operand].rank();
   const auto positive = [rank](int64_t given) { return given < 0 ? given + rank : given; };
+  if (op == "Einsum") {
+    const bool has_ranks = std::ranges::all_of(node.inputs, &Value::has_rank);
+    const std::optional<EinsumEquation> equation = has_ranks ? ParseEinsum(n) : std::nullopt;
+    return equation && absl::StrContains(equation->output, equation->inputs[operand][axis]);
+  }
   if (op.starts_with("Reduce") || IsOneOf(op, {"Abs",
                                                "Acos",
                                                "Acosh",
@@ -47,7 +53,6 @@ bool KeepsApart(const Node& node, size_t operand, int64_t axis) {
                                                "DequantizeLinear",
                                                "Div",
                                                "Dropout",
-                                               "Einsum",
                                                "Elu",
                                                "Equal",
                                                "Erf",

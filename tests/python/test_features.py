@@ -126,9 +126,10 @@ def test_the_cut_stops_where_examples_meet_or_noise_begins(model, tmp_path):
     [
         network("q, s, z = DynamicQuantizeLinear(b)  c = DequantizeLinear(q, s, z)"),
         network("c = Softmax<axis=0>(b)"),
+        network('c = Einsum<equation="ai,bi->ai">(b, b)'),
         network(batch=2),
     ],
-    ids=["dynamic quantization", "a softmax over examples", "a fixed batch"],
+    ids=["dynamic quantization", "a softmax over examples", "a sum over them", "a fixed batch"],
 )
 def test_a_batch_is_kept_whole_unless_its_examples_are_shown_apart(model, tmp_path):
     artifacts = generate(model, tmp_path, *HEAD)
