@@ -165,7 +165,7 @@ absl::Status DifferentiateHalves(Generation& g) {
 
   g.forward = halves->features;
   g.roots = g.forward.roots();
-  RETURN_IF_ERROR(TileLargeTensors(g));
+  for (const auto pass : {FindComposites, TileLargeTensors}) RETURN_IF_ERROR(pass(g));
   halves->features.SetRoots(g.roots);
   std::tie(g.forward, g.roots, g.graphs) = whole;
   return absl::OkStatus();
