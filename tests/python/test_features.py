@@ -185,6 +185,8 @@ def test_adapters_in_the_last_layer_of_a_decoder(export, tmp_path, monkeypatch):
     artifacts = generate(export("deep", tmp_path), tmp_path, *options)
     batches = [padded(TEXTS, 4, NAMES), padded([[4, 1, 5, 2], *TEXTS], 7, NAMES)]
     assert computed_after_each(artifacts, batches) == [3, 4]
+    for half in "features", "training_from_features":
+        assert b"packed_tokens" in artifacts.path(half).read_bytes()
 
 
 @pytest.mark.filterwarnings("ignore")
