@@ -31,6 +31,7 @@ Examples = Sequence[Any]
 
 class Peer:
     auto_class = "AutoModel"
+    stack = "layer"  # Of which the last layers train.
 
     def __init__(self, task: Any, name: str) -> None:
         self.task = task
@@ -41,7 +42,7 @@ class Peer:
             for path, layer in network.named_modules()
             if type(layer).__name__ in ("Linear", "Conv1D")
             and layer is not network.get_output_embeddings()
-            and (not task.recipe.layers or any(f".{number}." in path for number in last))
+            and (not task.recipe.layers or any(f"{self.stack}.{i}." in path for i in last))
         ]
         config = peft.LoraConfig(r=8, lora_alpha=16, target_modules=targets)
         self.network = peft.get_peft_model(network, config).eval()
@@ -118,6 +119,7 @@ class TextToText(Chat):
 
 class Speech(TextToText):
     auto_class = "AutoModelForSpeechSeq2Seq"
+    stack = "decoder.layers"
     generation = {"language": "en", "task": "transcribe"}
 
 

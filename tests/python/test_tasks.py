@@ -89,7 +89,7 @@ def tried(capsys, folder, *inputs):
 
 
 WRITES = ["--steps", 60, "--learning-rate", 0.01]
-HEARS = ["--steps", 150, "--learning-rate", 0.02, "--language", "en", "--layers", 1]
+HEARS = ["--steps", 150, "--learning-rate", 0.02, "--language", "en"]
 # A pipeline's task: the model, the data, the options, an input, and what is to be made of it.
 CASES = {
     "text-classification": ("bert", lambda: texts(*"abc"), [], "bbbbb", "all b"),

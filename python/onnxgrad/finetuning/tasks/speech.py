@@ -1,5 +1,6 @@
 """Whisper learns to write what is said in a clip."""
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,8 @@ class Speech(Transducing):
         super().__init__(source, settings)
         self._preparation, self._shelf = ClipPreparation(source.folder), Shelf(settings.output)
         config = self.generation_config
+        # Most of a step would be the encoder's. While that is frozen, it hears each clip once.
+        self.recipe = dataclasses.replace(self.recipe, layers=config.get("decoder_layers"))
         # An English model has no tokens for the language and the task.
         is_multilingual = config.get("is_multilingual", config.get("vocab_size", 0) > 51864)
         known = config.get("lang_to_id", {}) if is_multilingual else {"<|en|>": None}
