@@ -186,7 +186,7 @@ const STORIES = {
     await tab.screenshot('failed');
     await tab.name(0).fill('Ash');
     await tab.page.reload();
-    for (const file of [/\.wasm/, /training_model/, undefined]) {
+    for (const file of [/\.wasm/, /training_from_features/, undefined]) {
       await tab.sees(FAILED);
       network.fails = file;
       await tab.press('Try again');
