@@ -9,6 +9,7 @@
 #include "base/dtype.h"
 #include "blocks/indexing.h"
 #include "blocks/nodes.h"
+#include "passes/memory/recompute_plan.h"
 
 namespace onnxgrad {
 namespace {
@@ -185,7 +186,7 @@ class LayoutBuilder {
   Layout RowOf(Value kept, Value owners) const {
     const Builder builder = kept.builder();
     const Value is_own = Flat(kept & Equal(owners, examples_));
-    const Value positions = TruePlaces(is_own, "packed_tokens");
+    const Value positions = TruePlaces(is_own, kPackedTokens);
     const Value examples = positions / grid_.place_count();
     const Value places = positions - examples * grid_.place_count();
     const Value ranks =

@@ -100,10 +100,12 @@ class PackedMatrix {
   // the result for the last exists, and the first once the node's input does. So no runtime takes
   // the floats for constants, or holds two tiles.
   void ForEachTile(const std::function<Value(Value tile, int64_t first, int64_t end)>& use) const {
-    constexpr int64_t kTileElements = int64_t{1} << 23U;
+    // A vocabulary's tiles share the memory with its scores. Elsewhere, more tiles are many nodes.
+    constexpr int64_t kVocabulary = 30000;
+    const int64_t tile_elements = int64_t{1} << (rows_ < kVocabulary ? 23U : 22U);
     constexpr int64_t kMostTiles = 256;
     const int64_t tiles =
-        std::min((rows_ - 1) / std::max<int64_t>(kTileElements / columns_, 1) + 1, kMostTiles);
+        std::min((rows_ - 1) / std::max<int64_t>(tile_elements / columns_, 1) + 1, kMostTiles);
     Value signal = n_.x();
     for (int64_t index = 0; index < tiles; ++index) {
       const int64_t first = rows_ * index / tiles;

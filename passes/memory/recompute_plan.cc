@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/strings/match.h"
 #include "base/dim.h"
 #include "base/dtype.h"
 #include "blocks/tiles.h"
@@ -22,6 +23,7 @@ double NominalBytes(Value value) {
   double bytes = BitWidth(value.dtype()) / 8.0;
   for (const Dim& dim : value.type().shape.value_or(Shape())) {
     bytes *= static_cast<double>(dim.constant().value_or(kMiddling));
+    if (!dim.constant() && absl::StrContains(dim.ToString(), kPackedTokens)) bytes *= kMiddling;
   }
   return bytes;
 }

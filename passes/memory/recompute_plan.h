@@ -10,6 +10,9 @@
 
 namespace onnxgrad {
 
+// The name of a packed row's length starts so. It stands for a batch size times a length.
+inline constexpr char kPackedTokens[] = "packed_tokens";
+
 using NodeSet = absl::flat_hash_set<const Node*>;
 
 // What the backward pass computes again, from the fastest to the smallest.
