@@ -6,6 +6,7 @@ The networks stay in eval mode, since the exports have no Dropout. A head is war
 that are computed once. benchmarks/tasks.py runs this.
 """
 
+import dataclasses
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -154,21 +155,21 @@ class Classes(Peer):
         self.head = torch.nn.Linear(self.network.config.hidden_size, len(self.task.classes))
         for parameter in self.head.parameters():
             torch.nn.init.zeros_(parameter)
-        known = []
+        size = self.task.head_recipe.batch_size
         with torch.no_grad():
-            for part in _in_parts(examples, 16):
-                counts = [int(self.task.weight(example)) for example in part]
-                known += zip(*(tensor.split(counts) for tensor in self.features(part)))
+            epoch = loop.shuffled_batches(examples, size, math.ceil(len(examples) / size))
+            known = list(map(self.features, epoch))
 
-        def loss(rows: Examples) -> Tensor:
-            features, labels = map(torch.cat, zip(*rows))
+        def loss(batches: Examples) -> Tensor:
+            [(features, labels)] = batches
             return functional.cross_entropy(self.head(features), labels)
 
         recipe, head = (
             self.task.head_recipe,
             {"params": [*self.head.parameters()], "weight_decay": 0},
         )
-        train([dict(head)], loss, known, recipe, recipe.steps_for(len(examples)), lambda _: None)
+        steps, recipe = recipe.steps_for(len(examples)), dataclasses.replace(recipe, batch_size=1)
+        train([dict(head)], loss, known, recipe, steps, lambda _: None)
         self.groups.append(head)
 
     def loss(self, examples: Examples) -> Tensor:

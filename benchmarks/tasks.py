@@ -33,14 +33,14 @@ class Case(NamedTuple):
 _GPT = ("distilbert/distilgpt2", "text-generation-with-past")
 _MINI_LM = ("sentence-transformers/all-MiniLM-L6-v2", "feature-extraction")
 CASES = {
-    "chat": Case(*_GPT, 160, 24, 40),
-    "preferences": Case(*_GPT, 80, 24, 20),
-    "text-to-text": Case("google-t5/t5-small", "text2text-generation-with-past", 320, 48, 40),
-    "speech": Case("openai/whisper-tiny", "automatic-speech-recognition-with-past", 20, 8, 5),
+    "chat": Case(*_GPT, 80, 12, 20),
+    "preferences": Case(*_GPT, 40, 12, 10),
+    "text-to-text": Case("google-t5/t5-small", "text2text-generation-with-past", 160, 24, 20),
+    "speech": Case("openai/whisper-tiny", "automatic-speech-recognition-with-past", 12, 6, 6),
     "text-classes": Case(*_MINI_LM, 400, 150, 50),
-    "token-classes": Case(*_MINI_LM, 400, 150, 50),
-    "embeddings": Case(*_MINI_LM, 400, 100, 50),
-    "image-classes": Case("facebook/dinov2-small", "feature-extraction", 80, 40, 10),
+    "token-classes": Case(*_MINI_LM, 240, 64, 30),
+    "embeddings": Case(*_MINI_LM, 320, 48, 20),
+    "image-classes": Case("facebook/dinov2-small", "feature-extraction", 50, 20, 4),
 }
 
 

@@ -141,6 +141,22 @@ def test_a_small_budget_gives_the_same_updates(model, data, capsys):
     np.testing.assert_allclose(losses_in("small"), losses_in(), rtol=1e-3)
 
 
+def preferred():
+    lines = [{"prompt": word, "chosen": "good", "rejected": "bad" * 9} for word in REPLIES]
+    return write_lines(Path("preferred.jsonl"), lines)
+
+
+@pytest.mark.parametrize(
+    ("model", "data"), [("gpt2", preferred), ("t5", completions), ("vit", pictures)]
+)
+def test_the_generators_estimate_decides_whether_a_step_fits(model, data, capsys):
+    # The rough bound alone would split the batch under the first budget.
+    assert finetune(model, data(), "--steps", 1, "--memory-budget", "14MiB") == 0
+    assert "memory" not in capsys.readouterr().out
+    assert finetune(model, data(), "--steps", 1, "--memory-budget", "100kB", out="small") == 0
+    assert "a step needs about" in capsys.readouterr().err
+
+
 def test_only_the_last_layers_get_adapters():
     assert finetune("gpt2", completions(), "--steps", 1, "--layers", 2) == 0
     adapters = json.loads(Path("out/artifacts/manifest.json").read_text())["adapters"]

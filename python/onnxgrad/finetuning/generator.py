@@ -44,11 +44,11 @@ class Generator:
             options |= {"seed": settings.seed}
         if source.other_files:
             options["other_files"] = [source.folder / name for name in source.other_files]
-        own = self._task.artifact_options()
+        options |= self._task.artifact_options()
+        if "dim" in options and "dim" in more:
+            more["dim"] |= options["dim"]
         try:
-            return generate_artifacts(
-                source.model, artifact_directory=folder, **options | own | more
-            )
+            return generate_artifacts(source.model, artifact_directory=folder, **options | more)
         except Error as error:
             if not re.search(r"--(?!lora|no-cache)[a-z]", str(error)):
                 raise

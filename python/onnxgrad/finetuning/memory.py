@@ -66,7 +66,12 @@ def plan_memory(
         return MemoryPlan(settings.recompute)
 
     fewest = 1 if task.takes_passes else batch_size
-    inputs = {entry.name: entry.type.shape or [] for entry in generator.dry_run().inputs}
+    # The dims of the loss's own inputs follow from those of the model's.
+    inputs = {
+        entry.name: entry.type.shape or []
+        for entry in generator.dry_run().inputs
+        if entry.name.removeprefix("decoder_") in {"input_ids", *task.source.outline.inputs}
+    }
 
     def need(count: int, recompute: bool) -> int | None:
         sizes = _sizes_by_name(inputs, task.batch([longest] * count))

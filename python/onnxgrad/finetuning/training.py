@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic
@@ -39,10 +39,14 @@ class Training(Generic[E]):
         self.task.start(state, artifacts)
         module, optimizer = self._open(artifacts, state)
         steps = min(recipe.steps_for(len(self.examples)), _MOST_WARM_UP_STEPS)
+        size, seed = recipe.batch_size, self.task.settings.seed
+        # The same batches recur, since a dynamically quantized model has features only for those.
+        epoch = loop.shuffled_batches(self.examples, size, -(-len(self.examples) // size), seed)
+        batches = (batch for (batch,) in loop.shuffled_batches(list(epoch), 1, steps, seed))
         loop.train(
             module,
             optimizer,
-            tqdm(self._batches(recipe.batch_size, steps), "head", steps, unit="step"),
+            tqdm(map(self._as_passes, batches), "head", steps, unit="step"),
             schedule=LinearLRScheduler(optimizer, steps // 20, steps, recipe.learning_rate),
             before_update=lambda: self.task.before_update(state),
         )
@@ -76,13 +80,15 @@ class Training(Generic[E]):
         if self.held_out and not losses.held_out:
             # A head that has been warmed up is a result, which the adapters must beat.
             evaluate(may_be_shipped=taken > 0 or self.task.warms_head_up)
+        seed = self.task.settings.seed
+        batches = loop.shuffled_batches(self.examples, self.batch_size, steps, seed, taken)
         bar = tqdm(desc="training", total=steps, initial=taken, unit="step")
         with noting_interruptions() as interrupted:
             with contextlib.suppress(BrokenPipeError):  # The bar's reader is gone.
                 loop.train(
                     module,
                     optimizer,
-                    self._batches(self.batch_size, steps, taken),
+                    map(self._as_passes, batches),
                     schedule=LinearLRScheduler(optimizer, steps // 20, steps, plan.learning_rate),
                     before_update=lambda: self.task.before_update(run.state),
                     after_step=after_step,
@@ -101,10 +107,8 @@ class Training(Generic[E]):
         module = Module(training, state, evaluation, self.task.settings.device)
         return module, Optimizer(artifacts / "optimizer_model.onnx", module)
 
-    def _batches(self, size: int, steps: int, taken: int = 0) -> Iterator[list[Pass]]:
-        seed = self.task.settings.seed
-        for batch in loop.shuffled_batches(self.examples, size, steps, seed, taken):
-            yield [self.task.as_pass(part) for part in self.memory.split(batch, self.task.length)]
+    def _as_passes(self, batch: Sequence[E]) -> list[Pass]:
+        return [self.task.as_pass(part) for part in self.memory.split(batch, self.task.length)]
 
     def _in_passes(self, examples: Sequence[E]) -> list[list[E]]:
         size, length_of = self.batch_size, self.task.length
