@@ -47,7 +47,9 @@ class Peer:
         ]
         config = peft.LoraConfig(r=8, lora_alpha=16, target_modules=targets)
         self.network = peft.get_peft_model(network, config).eval()
-        self.groups = [{"params": [p for p in self.network.parameters() if p.requires_grad]}]
+        self.groups: list[Any] = [
+            {"params": [p for p in self.network.parameters() if p.requires_grad]}
+        ]
 
     def batch(self, examples: Examples) -> dict[str, Tensor]:
         return {name: torch.tensor(array) for name, array in self.task.batch(examples).items()}

@@ -114,6 +114,16 @@ def test_ctrl_c_saves_and_the_same_command_resumes(finetune, tmp_path, monkeypat
     np.testing.assert_equal(resumed, whole)
 
 
+def test_the_last_layer_trains_and_try_shows_the_result(finetune, tmp_path, capsys):
+    assert finetune("--steps", 100, "--learning-rate", 0.01, "--layers", 1) == 0
+    manifest = json.loads((tmp_path / "out/artifacts/manifest.json").read_text())
+    modules = [adapter["module"] for adapter in manifest["adapters"]]
+    assert len(modules) == 7 and all(name.startswith("model.layers.1.") for name in modules)
+    capsys.readouterr()
+    assert main(["try", str(tmp_path / "out/model"), *FACTS]) == 0
+    assert capsys.readouterr().out.replace(" ", "").split() == list(FACTS.values())
+
+
 def test_no_untuned_weights_come_along(finetune, source, tmp_path):
     folder = shutil.copytree(source, tmp_path / "download")
     (folder / "model_q4.onnx").write_text("another variant")

@@ -80,6 +80,11 @@ def scores_of_each_form(folder, suffix):
 )
 def test_every_file_gets_the_trained_weights(trained, suffix, tolerance, tmp_path):
     folder = for_the_web("t5", tmp_path / "source") / "onnx" if suffix else exported("t5")
+    if not trained:  # This case has its weights in data files.
+        folder = shutil.copytree(folder, tmp_path / "source")
+        for path in sorted(folder.glob("*.onnx")):
+            model = onnx.load(path)
+            onnx.save(model, path, save_as_external_data=True, location=f"{path.name}_data")
     encoder = f"encoder_model{suffix}.onnx"
     artifacts = generate(folder / encoder, tmp_path, *options(folder, suffix=suffix), *trained)
     state, module, optimizer = artifacts.open()

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 import signal
 from pathlib import Path
 
@@ -163,6 +164,15 @@ def test_only_the_last_layers_get_adapters():
     assert [adapter["module"].split(".")[2] for adapter in adapters] == [*"11112222"]
     assert finetune("gpt2", completions(), "--steps", 2, "--layers", 1) == 2
     assert finetune("gpt2", completions(), "--layers", 0, out="none") == 2
+
+
+def test_each_form_of_a_decoder_is_tuned(tmp_path, capsys):
+    source = shutil.copytree(exported("gpt2"), tmp_path / "source")
+    shutil.copy(source / "model.onnx", source / "decoder_with_past_model.onnx")
+    (source / "model.onnx").rename(source / "decoder_model.onnx")
+    assert finetune(source, completions(), *WRITES) == 0
+    for name in ("decoder_model.onnx", "decoder_with_past_model.onnx"):
+        assert tried(capsys, "out/model", "sky", "--model-file", name) == "blue"
 
 
 def test_the_best_step_is_shipped_and_a_run_stops_early(monkeypatch, capsys):
