@@ -11,6 +11,7 @@ import pytest
 import soundfile
 from letter_models import write_lines
 from model_runs import assert_close, run
+from onnxruntime.quantization import quantize_dynamic
 from PIL import Image
 from safetensors.numpy import load_file
 from task_folders import exported, for_the_web, served_by_optimum, served_by_transformers_js
@@ -227,6 +228,13 @@ def test_a_classifier_that_gains_a_class_keeps_its_own(suffix, capsys):
     feeds = {"input_ids": 12 * ones, "attention_mask": ones, "token_type_ids": 0 * ones}
     before, after = (run(f"{out}/model/onnx/{file}", feeds)["logits"] for out in ("first", "out"))
     assert_close(after[0, 2], before[0, 2])
+
+
+def test_a_network_that_takes_no_adapters_gets_the_recipe_of_a_head(capsys):
+    source = shutil.copytree(exported("resnet"), Path("source"))
+    quantize_dynamic(exported("resnet") / "model.onnx", source / "model.onnx")
+    assert finetune(source, pictures()) == 0
+    assert "adapters  0" in capsys.readouterr().out and losses_in()[-1, 0] > 30
 
 
 def test_a_task_of_ones_own():

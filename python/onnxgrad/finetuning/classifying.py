@@ -18,6 +18,7 @@ from onnxgrad.errors import InvalidFileError, OptionError
 from onnxgrad.finetuning import metrics
 from onnxgrad.finetuning.batches import IGNORED
 from onnxgrad.finetuning.data import Data
+from onnxgrad.finetuning.holding_out import flattened
 from onnxgrad.finetuning.loop import Batch
 from onnxgrad.finetuning.old_head import read_old_head
 from onnxgrad.finetuning.serving import Session, log_softmax
@@ -174,7 +175,7 @@ class Classifying(Task[Labelled]):
             best = session.run(self.inputs([example]))["logits"].argmax(-1).reshape(-1)
             expected.append([self.classes[number] for number in labels[labels != IGNORED]])
             found.append([self.classes[number] for number in best[labels != IGNORED]])
-        flat_expected, flat_found = sum(expected, []), sum(found, [])
+        flat_expected, flat_found = flattened(expected), flattened(found)
         accuracy = float(np.mean([a == b for a, b in zip(flat_expected, flat_found)]))
         figures = {"accuracy": accuracy} | self.further_figures(expected, found)
         return Measure(figures, metrics.confusions(flat_expected, flat_found))

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxgrad._arguments import StrPath
-from onnxgrad.errors import OptionError
+from onnxgrad.errors import ModelError, OptionError
 from onnxgrad.finetuning import tasks
 from onnxgrad.finetuning.data import Data
 from onnxgrad.finetuning.generator import ALL_LINEAR, Generator
@@ -45,6 +45,8 @@ def finetune(
     chosen, examples, held_out = _read(candidates, folder, Path(data), settings)
     recipe = _recipe_of(chosen)
     generator = Generator(chosen, recipe.layers)
+    if not generator.has_adapters:  # As in a network of quantized convolutions.
+        recipe = _recipe_of(chosen, is_head_alone=True)
     memory = plan_memory(chosen, generator, [*examples, *held_out], recipe.batch_size)
     if memory != MemoryPlan(settings.recompute):
         _show("memory", _in_words(memory))
@@ -53,7 +55,8 @@ def finetune(
     plan = Plan(steps, recipe.learning_rate, chosen.digest(held_out), memory.recompute)
     stops_early = not (settings.steps or settings.epochs)
     identity = _identity_of(chosen, recipe) | {"examples": chosen.digest(examples)}
-    training = Training(chosen, examples, held_out, recipe.batch_size, memory)
+    warm_up = chosen.head_recipe if chosen.warms_head_up and generator.has_adapters else None
+    training = Training(chosen, examples, held_out, recipe.batch_size, memory, warm_up)
     with locked(out):
         if (out / CHECKPOINT).exists():
             run = SavedRun(out, out / CHECKPOINT)
@@ -81,7 +84,10 @@ def finetune(
     for reason, names in tuned.left_out.items():
         _show("left out", f"{textwrap.shorten(', '.join(names), 300)}, {reason}")
     if held_out:
-        _compare(chosen, tuned.source, held_out)
+        try:
+            _compare(chosen, tuned.source, held_out)
+        except ModelError as error:  # A model may be made for other hardware than the CPU.
+            warnings.warn(f"the tuned folder is whole, but not measured: {error}", stacklevel=2)
     return out / "model"
 
 
@@ -126,12 +132,12 @@ def _read(
     return task, examples, held_out
 
 
-def _recipe_of(task: Task[Any]) -> Recipe:
+def _recipe_of(task: Task[Any], is_head_alone: bool = False) -> Recipe:
     settings = task.settings
     layers = task.recipe.layers if settings.layers is None else settings.layers
     if settings.lora and settings.layers is None:
         layers = None  # The patterns tell the layers.
-    usual = task.head_recipe if layers == 0 else task.recipe
+    usual = task.head_recipe if layers == 0 or is_head_alone else task.recipe
     if usual is None:
         raise OptionError(f"{task.name} has no new head, so --layers 0 would train nothing.")
     return Recipe(
@@ -182,10 +188,10 @@ def _start(training: Training[Any], generator: Generator) -> SavedRun:
     report = generator.generate(out / "artifacts", recompute=training.memory.recompute)
     _show("adapters", str(sum(".lora_" in entry.name for entry in report.trainable) // 2))
     run = SavedRun(out, out / "artifacts" / "checkpoint.safetensors")
-    if task.head_recipe and task.warms_head_up and generator.has_adapters:
+    if training.warm_up:
         with _draft_folder(out) as folder:
             Generator(task, layers=0).generate(folder)
-            run.state.load_from(training.warm_head_up(folder, task.head_recipe))
+            run.state.load_from(training.warm_head_up(folder, training.warm_up))
     else:
         task.start(run.state, out / "artifacts")
     return run

@@ -82,8 +82,11 @@ class Writer:
                 break
             for name in cache:
                 # What a decoder keeps of its encoder comes from the first step alone.
-                if not cached or ".encoder." not in name:
-                    cache[name] = outputs[re.sub("^past(_key_values)?", "present", name)]
+                if cached and ".encoder." in name:
+                    continue
+                if (present := re.sub("^past(_key_values)?", "present", name)) not in outputs:
+                    raise ModelError(f"the model takes {name!r}, but has no output {present!r}.")
+                cache[name] = outputs[present]
             cached = len(tokens) if cache else 0
             tokens.append(token)
         return tokens[len(prompt) :]

@@ -31,6 +31,7 @@ class Training(Generic[E]):
     held_out: Sequence[E]
     batch_size: int
     memory: MemoryPlan
+    warm_up: Recipe | None  # If the head first trains alone.
 
     def warm_head_up(self, artifacts: Path, recipe: Recipe) -> CheckpointState:
         """Trains the artifacts of the head alone. The trainer computes each example's features
@@ -79,7 +80,7 @@ class Training(Generic[E]):
 
         if self.held_out and not losses.held_out:
             # A head that has been warmed up is a result, which the adapters must beat.
-            evaluate(may_be_shipped=taken > 0 or self.task.warms_head_up)
+            evaluate(may_be_shipped=taken > 0 or self.warm_up is not None)
         seed = self.task.settings.seed
         batches = loop.shuffled_batches(self.examples, self.batch_size, steps, seed, taken)
         bar = tqdm(desc="training", total=steps, initial=taken, unit="step")
