@@ -40,10 +40,8 @@ struct Head {
   }
   int64_t classes() const { return nodes.back()->outputs[0].dim(-1).constant().value_or(1); }
   int64_t tile_rows() const {
-    // Each tile unpacks a quantized weight anew, so those are larger.
-    const bool unpacks = std::ranges::any_of(
-        nodes, [](const Node* node) { return node->IsMicrosoft("MatMulNBits"); });
-    return std::clamp<int64_t>((int64_t{unpacks ? 3 : 2} << 22U) / classes(), 64, 256);
+    // Each tile reads the whole weight, and unpacks a quantized one.
+    return std::clamp<int64_t>((int64_t{3} << 22U) / classes(), 64, 256);
   }
 };
 

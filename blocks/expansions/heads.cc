@@ -15,7 +15,9 @@ Value GroupedMatMul(Value x, Value shared) {
   const Value groups = SizeOf(shared, 1);
   const Value stacked =
       Reshape(x, {SizeOf(x, 0), groups, SizeOf(x, 1) / groups * SizeOf(x, 2), SizeOf(x, 3)});
-  return Reshape(MatMul(stacked, shared), {ShapeOf(x, 0, 3), SizeOf(shared, 3)});
+  // A runtime spares the Transpose of keys only if nothing asks for its shape.
+  const Value product = MatMul(stacked, shared);
+  return Reshape(product, {ShapeOf(x, 0, 3), SizeOf(product, 3)});
 }
 
 Values FactorsOfGroupedMatMul(Value product) {

@@ -14,14 +14,22 @@ namespace {
 
 Value Transposed(Value matrix) { return Transpose(matrix, {1, 0}); }
 
-// What the adapter adds to the product.
-Value ProductUpdate(const WeightProduct& product, Adapter adapter, double scale) {
-  const AdapterSite& site = *adapter.site;
-  if (site.is_part()) {
-    adapter.b =
-        Op("Pad",
-           {adapter.b, Ints{0, site.first_output, 0, site.layer.output_size - site.end_output}});
+// The adapters of a fused weight's parts as one of a higher rank, which passes over the product
+// once.
+Adapter Joined(const std::vector<Adapter>& parts) {
+  Values first_factors;
+  Values second_factors;
+  for (const auto& [site, a, b] : parts) {
+    const Ints pads = {0, site->first_output, 0, site->layer.output_size - site->end_output};
+    first_factors.push_back(a);
+    second_factors.push_back(site->is_part() ? Op("Pad", {b, pads}) : b);
   }
+  return {parts[0].site, Concat(first_factors, 1), Concat(second_factors, 0)};
+}
+
+// What the adapter adds to the product.
+Value ProductUpdate(const WeightProduct& product, const Adapter& adapter, double scale) {
+  const AdapterSite& site = *adapter.site;
   Value x = Cast(product.x, adapter.a.dtype());
   if (product.x_is_transposed) x = Transposed(x);
   // A tied weight may be read the other way round than where its adapter got its shape.
@@ -70,20 +78,18 @@ class Adaptation {
     const Arena::Origin origin(arena_, Text(node.name, "/lora"),
                                [&node] { return Text("the adapter of ", Describe(node)); });
     // A nameless copy, since the output's name passes to the sum.
-    Value sum = arena_.NewNode(node, {node.outputs[0].type()})->outputs[0];
+    const Value sum = arena_.NewNode(node, {node.outputs[0].type()})->outputs[0];
     const auto is_stopped = [this](Value value) {
       return std::ranges::count(stopped_, value.def()->name) > 0 ||
              (Producer(value) != nullptr && IsStopGradient(*Producer(value)));
     };
-    for (Adapter used : adapters->second) {
-      if (is_stopped(layer->operand.weight) ||
-          std::ranges::any_of(layer->operand.steps, is_stopped)) {
-        used.a = Stopped(used.a);
-        used.b = Stopped(used.b);
-      }
-      sum = sum + Cast(Update(node, *layer, used, scale_), sum.dtype());
+    Adapter used = Joined(adapters->second);
+    if (is_stopped(layer->operand.weight) ||
+        std::ranges::any_of(layer->operand.steps, is_stopped)) {
+      used.a = Stopped(used.a);
+      used.b = Stopped(used.b);
     }
-    return Values{sum};
+    return Values{sum + Cast(Update(node, *layer, used, scale_), sum.dtype())};
   }
 
   Arena& arena_;
