@@ -24,6 +24,11 @@ const Port* FindTokens(const Ports& inputs) {
   return nullptr;
 }
 
+// The last inputs of a causal convolution, as in LFM2. They have a fixed size, and start as zeros.
+bool IsConvolutionState(const Port& input) {
+  return input.name.starts_with("past") && absl::StrContains(input.name, "conv");
+}
+
 // The axis along which a cache grows: the second last, or else the only one that is free to.
 std::optional<int64_t> LengthAxis(Value cache, Value tokens) {
   Ints open;
@@ -104,6 +109,14 @@ class CacheRemoval {
                                      ", which holds the encoder's results. Start "
                                      "from the export without a past, or from the merged one.");
       return cache;
+    }
+    if (IsConvolutionState(input)) {
+      if (cache.rank() != 3 || !cache.dim(1).constant() || !cache.dim(2).constant()) {
+        return Refusal("`--no-cache`: ", Describe(cache),
+                       " must have the shape [batch, channels, length], with the last two fixed. "
+                       "Export the model so, or leave the option out.");
+      }
+      return Full(Builder(&arena_), {SizeOf(tokens, 0), ShapeOf(cache, 1, 3)}, 0, cache.dtype());
     }
     const std::optional<int64_t> length_axis = LengthAxis(cache, tokens);
     if (!length_axis) {
@@ -197,6 +210,7 @@ bool IsCacheInput(const Port& input) {
   const auto has = [&name](const char* word) { return absl::StrContains(name, word); };
   const bool is_named_so =
       has("past_key") || has("past_value") || has("key_cache") || has("value_cache") ||
+      IsConvolutionState(input) ||
       (name.starts_with("past") && name.find_first_not_of("_.0123456789", 4) == std::string::npos);
   return is_named_so && IsTensor(input.type) && IsFloat(input.type.dtype) &&
          input.value.has_rank() && input.value.rank() >= 3;

@@ -14,23 +14,25 @@ namespace onnxgrad {
 std::vector<bool> FindCache(const Ports& outputs) {
   std::vector<bool> named;
   std::vector<bool> shaped;
+  int64_t lone = 0;  // The states of convolutions, which come in no pairs.
   for (const Port& port : outputs) {
     const std::string name = absl::AsciiStrToLower(port.name);
     named.push_back(
         std::ranges::any_of(std::array{"present", "past", "cache", "key", "value"},
                             [&](const char* word) { return absl::StrContains(name, word); }));
+    if (name.starts_with("present") && absl::StrContains(name, "conv")) ++lone;
     const Value last = outputs.back().value;
     shaped.push_back(!shaped.empty() && last.has_rank() && last.rank() == 4 &&
                      port.value.has_rank() && port.value.rank() == 4 &&
                      Same(port.value.dim(-1), last.dim(-1)));
   }
-  const auto holds_pairs = [](const std::vector<bool>& marks, int64_t least) {
-    const int64_t count = std::count(marks.begin(), marks.end(), true);
-    return count >= least && count % 2 == 0;
+  const auto holds_pairs = [](const std::vector<bool>& marks, int64_t others) {
+    const int64_t count = std::count(marks.begin(), marks.end(), true) - others;
+    return count >= 2 && count % 2 == 0;
   };
-  if (holds_pairs(named, 2)) return named;
+  if (holds_pairs(named, lone)) return named;
   const bool predicts_tokens = outputs[0].value.has_rank() && outputs[0].value.rank() == 3;
-  return predicts_tokens && holds_pairs(shaped, 2) ? shaped : std::vector<bool>(outputs.size());
+  return predicts_tokens && holds_pairs(shaped, 0) ? shaped : std::vector<bool>(outputs.size());
 }
 
 std::string ExplainOutputChoice(const Ports& outputs) {

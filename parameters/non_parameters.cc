@@ -22,6 +22,7 @@ bool IsQuantizationScale(const Use& use) {
     return ProducerIf(use.node->inputs[1 - use.slot], "DynamicQuantizeLinear") != nullptr;
   if (IsOneOf(op, {"MatMulIntegerToFloat", "MatMulNBits", "GatherBlockQuantized"}))
     return use.slot == 2 || use.slot == 3;
+  if (op == "QMoE") return use.slot == 3 || use.slot == 6;
   if (op == "DynamicQuantizeMatMul") return use.slot == 2;
   return use.slot > 0 &&
          (op.starts_with("QLinear") || IsOneOf(op, {"QuantizeLinear", "DequantizeLinear"}));

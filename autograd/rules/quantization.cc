@@ -88,6 +88,7 @@ void AddQuantizationRules(Rules& rules) {
   rules.Add("QuantizeLinear", QuantizeRule).Only({0, 1}).Quantizes();
   rules.Add("DequantizeLinear", DequantizeRule).Only({0, 1});
   rules.Add(kMicrosoftDomain, "MatMulNBits", MatMulNBitsRule).Only({0, 2, 3, 5});
+  rules.Add(kInternalDomain, "PackedExpertProduct", MatMulNBitsRule).Only({0, 2});
   // Its range is made to fit, so nothing saturates. The scale counts as a constant.
   rules.Add("DynamicQuantizeLinear", [](B n) { return Grads{n.dy() / n.y(1)}; })
       .AnyRank()

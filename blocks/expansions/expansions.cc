@@ -1,5 +1,6 @@
 #include "blocks/expansions/expansions.h"
 
+#include "blocks/expansions/experts.h"
 #include "ir/graph.h"
 
 namespace onnxgrad {
@@ -11,7 +12,8 @@ const Expansions& AllExpansions() {
          {AddBasicExpansions, AddNormExpansions, AddLossExpansions, AddQuantizedExpansions,
           AddScanExpansions, AddRecurrentExpansions, AddSamplingExpansions, AddRegionExpansions,
           AddFusedExpansions, AddFusedAttentionExpansions, AddMlFeatureExpansions,
-          AddMlPredictorExpansions, AddKernelExpansions, AddBarrierExpansion}) {
+          AddMlPredictorExpansions, AddKernelExpansions, AddBarrierExpansion,
+          AddExpertExpansions}) {
       add(*table);
     }
     return table;

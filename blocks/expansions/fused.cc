@@ -186,6 +186,33 @@ Values EmbedLayerNormalization(const NodeView& n) {
   return {NormalizeLastAxis(n, sum, n.x(5), n.x(6), true), lengths, sum};
 }
 
+Values CausalConvWithState(const NodeView& n) {
+  NodeCheck check(n);
+  check.Unset({"state_window", "channels_last"})
+      .Inputs(2, {{"input", {3}}, {"weight", {3}}, {"bias", {1}}, {"past_state", {3}}})
+      .OnlyAttributes({"activation", "channels_last", "dilation", "ndim", "state_window"})
+      .OneOf("activation", {"none", "silu", "swish"})
+      .Positive("dilation", 1)
+      .That(n.Int("ndim", 1) == 1, "its attribute 'ndim' is supported only as 1");
+  if (check.failed()) return check.Refusal();
+  const Value x = n.x();
+  const int64_t channels = n.x(1).dim(0).constant().value_or(0);
+  const int64_t taps = n.x(1).dim(2).constant().value_or(0);
+  const int64_t dilation = n.Int("dilation", 1);
+  const int64_t carried = (taps - 1) * dilation;
+  check.That(channels > 0 && taps > 0, "its weight must have a fixed shape")
+      .HasShape(n.x(1), {x.dim(1), 1, taps})
+      .HasShape(n.x(3), {x.dim(0), channels, carried});
+  if (check.failed()) return check.Refusal();
+
+  const Value past = n.x(3) ? n.x(3) : Full(n.builder(), {ShapeOf(x, 0, 2), carried}, 0, x.dtype());
+  const Value all = Concat({past, x}, 2);
+  const Value y =
+      Op("Conv", {all, n.x(1), n.x(2)}, {{"group", channels}, {"dilations", Ints{dilation}}});
+  return {n.String("activation", "none") == "none" ? y : y * Sigmoid(y),
+          Slice(all, 2, SizeOf(x, 2), SizeOf(all, 2))};
+}
+
 }  // namespace
 
 void AddFusedExpansions(Expansions& table) {
@@ -196,6 +223,7 @@ void AddFusedExpansions(Expansions& table) {
   table[{kMicrosoftDomain, "FusedMatMul"}] = FusedMatMul;
   table[{kMicrosoftDomain, "FusedGemm"}] = FusedGemm;
   table[{kMicrosoftDomain, "FusedConv"}] = FusedConv;
+  table[{kMicrosoftDomain, "CausalConvWithState"}] = CausalConvWithState;
   table[{kMicrosoftDomain, "SkipLayerNormalization"}] = [](const NodeView& n) {
     return SkipNormalization(n, true);
   };

@@ -62,13 +62,15 @@ Value AsBytes(Value table) {
                                   table.def()->name + "_bytes");
 }
 
-// The weight of a MatMulNBits: [N, K] numbers, in blocks along K that share a scale.
+// The weight of a MatMulNBits: [N, K] numbers, in blocks along K that share a scale. With the
+// attribute `expert`, it is that one of a QMoE's, which has been checked as a whole.
 class PackedMatrix {
  public:
   explicit PackedMatrix(const NodeView& n) : n_(n) {}
 
   // Poisoned if the node is faulty, and else empty.
   Value Check() const {
+    if (is_expert()) return {};
     NodeCheck check(n_);
     check
         .Inputs(3, {{"A", {}},
@@ -117,6 +119,7 @@ class PackedMatrix {
   }
 
  private:
+  bool is_expert() const { return n_.node().domain == kInternalDomain && n_.has("expert"); }
   int64_t blocks() const { return (columns_ + block_size_ - 1) / block_size_; }
   int64_t row_bytes() const { return blocks() * block_size_ * bits_ / 8; }
   bool packs_zeros() const { return n_.x(3) && !IsFloat(n_.x(3).dtype()); }
@@ -124,6 +127,10 @@ class PackedMatrix {
 
   // The Gather comes first, since a runtime would fold anything else into a copy of the weight.
   Value RowsOf(Value stored, Value chosen, int64_t per_row) const {
+    if (is_expert()) {
+      return Op("GatherND",
+                {stored, Unsqueeze(chosen, {1}) * Ints{0, 1} + Ints{n_.Int("expert"), 0}});
+    }
     if (stored.rank() > 1 && stored.dim(0).Is(rows_)) return Gather(stored, chosen);
     return Gather(Flat(stored),
                   Unsqueeze(chosen * per_row, {1}) + Iota(n_.builder().Index(per_row)));

@@ -52,7 +52,10 @@ class Matcher {
   }
 
   absl::StatusOr<Match> AllLinear() const {
-    const Indices inner = Where(&AdapterSite::is_inner_linear);
+    // In Transformers, the router of a mixture of experts is no linear layer.
+    const Indices inner = Where([](const AdapterSite& site) {
+      return site.is_inner_linear() && !site.module.ends_with(".moe.router");
+    });
     if (!inner.empty()) return Match{inner, /*by_module=*/true};
     return UnknownName("`--lora`: ", kAllLinear,
                        " finds no weight matrix of a product but the output head.", Choices());

@@ -28,9 +28,10 @@ std::string Architecture(const std::filesystem::path& folder) {
 // Whether ModuleName is right for the architecture. Others call their layers differently, or hold
 // the decoder within a model for pictures or speech.
 bool HasKnownModules(const std::string& architecture) {
-  return IsOneOf(architecture, {"ernie4_5", "gemma", "gemma2", "gemma3_text", "gptoss", "granite",
-                                "granitemoehybrid", "hunyuandensev1", "llama", "mistral",
-                                "nemotron", "olmo", "phi", "phi3", "qwen2", "qwen3", "smollm3"});
+  return IsOneOf(architecture,
+                 {"ernie4_5", "gemma", "gemma2", "gemma3_text", "gptoss", "granite",
+                  "granitemoehybrid", "hunyuandensev1", "lfm2", "lfm2_moe", "llama", "mistral",
+                  "nemotron", "olmo", "phi", "phi3", "qwen2", "qwen3", "smollm3"});
 }
 
 // Hugging Face's name for the layer, or "" if the builder did not name the weight.
@@ -45,6 +46,13 @@ std::string ModuleName(Value weight, const std::string& architecture) {
                                         {".mlp.up_proj", ".shared_mlp.input_linear"},
                                         {".mlp.gate_up_proj", ".shared_mlp.input_linear"},
                                         {".mlp.down_proj", ".shared_mlp.output_linear"}});
+  }
+  if (architecture.starts_with("lfm2")) {
+    return absl::StrReplaceAll(module, {{".o_proj", ".out_proj"},
+                                        {".mlp.gate_proj", ".feed_forward.w1"},
+                                        {".mlp.up_proj", ".feed_forward.w3"},
+                                        {".mlp.gate_up_proj", ".feed_forward.w1_w3"},
+                                        {".mlp.down_proj", ".feed_forward.w2"}});
   }
   if (architecture != "phi3") return module;
   const std::string leaf = LeafOf(module);
@@ -79,7 +87,8 @@ void Unpack(const Node& node, ExportRecord& record) {
   using Names = std::vector<std::string>;
   const Names leaves = packed.ends_with(".self_attn.qkv_proj") ? Names{"q_proj", "k_proj", "v_proj"}
                        : packed.ends_with(".mlp.gate_up_proj") ? Names{"gate_proj", "up_proj"}
-                                                               : Names{};
+                       : packed.ends_with(".feed_forward.w1_w3") ? Names{"w1", "w3"}
+                                                                 : Names{};
   const Ints sizes = PartSizes(node, product->output_size);
   if (sizes.size() != leaves.size()) return;
   std::vector<SourceModule> parts;
@@ -97,7 +106,7 @@ void ReadGenai(const ExportedFile& file, ExportRecord& record) {
   if (file.proto.producer_name() != "onnxruntime-genai") return;
   const std::string architecture = Architecture(file.folder);
   // These call their layers quite differently, or order the outputs of packed ones otherwise.
-  for (const char* other : {"chatglm", "internlm", "lfm2", "phi3small"}) {
+  for (const char* other : {"chatglm", "internlm", "phi3small"}) {
     if (architecture.starts_with(other)) return;
   }
   for (const Node* node : file.nodes) {

@@ -25,6 +25,7 @@ SIZES = {
     "pad_token_id": None,
 }
 GATED = SIZES | {"intermediate_size": 96, "num_key_value_heads": SHARED_HEADS}
+HYBRID = GATED | {"layer_types": ["conv", "full_attention"]}
 CONFIGS = {
     "llama": transformers.LlamaConfig(**GATED, tie_word_embeddings=True),
     "qwen2": transformers.Qwen2Config(**GATED),
@@ -50,6 +51,26 @@ CONFIGS = {
         num_local_experts=0,
         layer_types=["attention"] * LAYERS,
         position_embedding_type="rope",
+    ),
+    "lfm2": transformers.Lfm2Config(**HYBRID, block_auto_adjust_ff_dim=False),
+    "lfm2_moe": transformers.Lfm2MoeConfig(
+        **HYBRID, num_dense_layers=1, moe_intermediate_size=32, num_experts=4, num_experts_per_tok=2
+    ),
+    "gpt_oss": transformers.GptOssConfig(
+        **GATED | {"max_position_embeddings": 2048},
+        head_dim=HEAD_SIZE,
+        sliding_window=4,
+        num_local_experts=4,
+        num_experts_per_tok=2,
+        rope_parameters={
+            "rope_type": "yarn",
+            "rope_theta": 10000.0,
+            "factor": 2.0,
+            "beta_fast": 32.0,
+            "beta_slow": 1.0,
+            "truncate": False,
+            "original_max_position_embeddings": 1024,
+        },
     ),
     "gpt2": transformers.GPT2Config(**SIZES),
 }

@@ -55,6 +55,9 @@ def language_loss(model):
         ("genai", "qwen2"),
         ("genai-fused", "qwen3"),
         ("genai", "phi3"),
+        ("genai-fused", "lfm2"),
+        ("genai", "lfm2_moe"),
+        ("genai", "gpt_oss"),
         ("optimum", "llama"),
         ("optimum", "gpt2"),
         ("dynamo", "llama"),
@@ -95,6 +98,10 @@ def test_a_pattern_for_all_parts_adapts_the_packed_weight_as_one(exported, tmp_p
     assert shapes == {f"{name}.lora_A": (64, 4), f"{name}.lora_B": (4, 128)}
 
 
+LFM2_NAMES = {".o_proj": ".out_proj", "mlp.gate_proj": "feed_forward.w1"}
+LFM2_NAMES |= {"mlp.up_proj": "feed_forward.w3", "mlp.down_proj": "feed_forward.w2"}
+
+
 def dequantized(path, architecture):
     """The transformers model with the weights that the 4-bit file holds."""
     tensors = {t.name: onnx.numpy_helper.to_array(t) for t in onnx.load(path).graph.initializer}
@@ -104,10 +111,20 @@ def dequantized(path, architecture):
         scales = tensors[name.replace("_Q4", "_scales")].reshape(len(levels), -1, 1, 1)
         matrix = torch.tensor((levels * scales).reshape(len(levels), -1), dtype=torch.float32)
         module = name.removesuffix(".MatMul.weight_Q4").replace(".attn.", ".self_attn.")
+        for ours, theirs in LFM2_NAMES.items() if architecture.startswith("lfm2") else ():
+            module = module.replace(ours, theirs)
         parts = zip("qkv", matrix.split([64, 32, 32]), strict=True) if "qkv" in name else []
         weights |= {module.replace("qkv", part): rows for part, rows in parts} or {module: matrix}
     for module, matrix in weights.items():
         model.get_submodule(module).weight.data.copy_(matrix)
+    for name in (name for name in tensors if name.endswith(".qweight")):
+        scales = tensors[name.replace("qweight", "scales")][..., None]
+        levels = np.stack([tensors[name] & 15, tensors[name] >> 4], -1) - 8.0
+        stack = (levels.reshape(*scales.shape[:3], -1) * scales).reshape(*scales.shape[:2], -1)
+        if "gate_up" in name:  # The file interleaves the two.
+            stack = np.concatenate([stack[:, ::2], stack[:, 1::2]], 1)
+        own = name.removesuffix(".qweight").replace(".moe.", ".feed_forward.")
+        model.get_parameter(own).data.copy_(torch.tensor(stack))
     return model
 
 
@@ -120,6 +137,18 @@ def test_four_bits(exported, tmp_path):
     assert "4-bit [64, 128]" in artifacts.report
     targets = [pattern.strip("*") for pattern in patterns]
     check_against_peft(artifacts, dequantized(path, "llama"), targets, BATCH, language_loss)
+
+
+@pytest.mark.parametrize("options", [[], ["--recompute"]], ids=str)
+def test_four_bit_experts(exported, options, tmp_path):
+    path = exported("genai-int4", "lfm2_moe")
+    artifacts = generate(path, tmp_path, *OPTIONS, "--lora", "all-linear", *options)
+    check_structure(artifacts.path("training"))
+    types = {t.name: t.data_type for t in artifacts.model("training").graph.initializer}
+    assert types["model.layers.1.moe.experts.down_proj.qweight"] == onnx.TensorProto.UINT8
+    check_against_peft(artifacts, dequantized(path, "lfm2_moe"), "all-linear", BATCH, language_loss)
+    assert main(["export", str(artifacts.folder), "-o", str(tmp_path / "tuned.onnx")]) == 0
+    assert "com.microsoft.QMoE" in operators_in(onnx.load(tmp_path / "tuned.onnx"))
 
 
 @pytest.mark.parametrize("target", ["ort", "standard"])
@@ -137,7 +166,9 @@ def test_full_training_from_python(exported, target, tmp_path):
     assert_close(module(*BATCH.values()), language_loss(make_model("llama")).item())
 
 
-@pytest.mark.parametrize(("tool", "architecture"), [("genai", "llama"), ("optimum", "gpt2")])
+@pytest.mark.parametrize(
+    ("tool", "architecture"), [("genai", "llama"), ("genai", "lfm2_moe"), ("optimum", "gpt2")]
+)
 def test_verify_gives_the_original_an_empty_cache(exported, tool, architecture, tmp_path):
     path = exported(tool, architecture)
     artifacts = generate(path, tmp_path, *OPTIONS, "--lora", "*.0.mlp.*")

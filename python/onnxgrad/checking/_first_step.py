@@ -28,6 +28,9 @@ def _first_value(forward: Graph, name: str, batch: int, length: int) -> Array | 
         return np.broadcast_to(np.arange(length), (batch, length)[-len(dims) :])
     if name == "use_cache_branch":
         return np.zeros(1)
+    if name.startswith("past") and "conv" in name:
+        sizes = [size for size in dims[1:] if isinstance(size, int)]
+        return np.zeros((batch, *sizes)) if len(sizes) == 2 else None
     if len(dims) != 4 or not ("past" in name or "cache" in name):
         return None
     heads, size = dims[1], dims[3] if isinstance(dims[3], int) else _head_size(forward, name)
