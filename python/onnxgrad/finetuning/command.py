@@ -51,8 +51,13 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add(
         "--data",
         type=Path,
-        required=True,
         help="a table of examples, or a folder of pictures or clips",
+    )
+    add(
+        "--adapter",
+        metavar="FOLDER",
+        type=Path,
+        help="from PEFT, to start from; without --data, it goes into the model as it is",
     )
     add("-o", "--output", metavar="OUT", type=Path, required=True, help="the folder to write")
     length = parser.add_mutually_exclusive_group().add_argument
@@ -113,9 +118,17 @@ def _given(flags: argparse.Namespace) -> dict[str, Any]:
 
 def _finetune(flags: argparse.Namespace) -> None:
     with _needing_the_extra():
-        from onnxgrad.finetuning.run import finetune
+        from onnxgrad.finetuning.run import apply_adapter, finetune
 
-        finetune(**_given(flags))
+        if flags.data:
+            finetune(**_given(flags))
+            return
+        if not flags.adapter:
+            raise OptionError("give --data to train on, or --adapter to put into the model.")
+        given = {name for name, value in _given(flags).items() if value is not False}
+        if others := sorted(given - {"source", "adapter", "output", "model_file"}):
+            raise OptionError(f"--{others[0].replace('_', '-')} needs --data to train on.")
+        apply_adapter(flags.source, flags.adapter, flags.output, flags.model_file)
 
 
 def _try(flags: argparse.Namespace) -> None:

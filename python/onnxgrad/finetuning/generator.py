@@ -9,10 +9,22 @@ from onnxgrad import Report
 from onnxgrad.artifacts import generate_artifacts
 from onnxgrad.errors import Error, OptionError, UnknownNameError
 from onnxgrad.finetuning.layers import in_last_layers
+from onnxgrad.finetuning.source import Kind, Source
 from onnxgrad.finetuning.task import Task
 
 ALL_LINEAR = ["all-linear"]
 _ADAPTER_SUFFIX = re.compile(r"\.lora_(embedding_)?[AB]$")
+
+
+def generate_for_export(source: Source, folder: Path, **lora: Any) -> None:
+    """A set that only carries adapters into the model, so any loss that reaches them will do."""
+    options: dict[str, Any] = {"loss": "mse", "loss_input_names": [source.main_output[0]]}
+    if source.kind in (Kind.DECODER, Kind.TEXT_TO_TEXT, Kind.SPEECH):
+        scores = ["logits"] if source.other_files else options["loss_input_names"]
+        options = {"loss": "causal-lm", "loss_input_names": scores, "no_cache": True}
+    if source.other_files:
+        options["other_files"] = [source.folder / name for name in source.other_files]
+    generate_artifacts(source.model, artifact_directory=folder, target="standard", **options | lora)
 
 
 class Generator:

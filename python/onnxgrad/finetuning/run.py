@@ -11,19 +11,21 @@ from pathlib import Path
 from typing import Any
 
 from onnxgrad._arguments import StrPath
+from onnxgrad.api import CheckpointState
 from onnxgrad.errors import ModelError, OptionError
 from onnxgrad.finetuning import tasks
 from onnxgrad.finetuning.data import Data
-from onnxgrad.finetuning.generator import ALL_LINEAR, Generator
+from onnxgrad.finetuning.generator import ALL_LINEAR, Generator, generate_for_export
 from onnxgrad.finetuning.holding_out import flattened, split_off
 from onnxgrad.finetuning.loop import E
 from onnxgrad.finetuning.memory import MemoryPlan, plan_memory
+from onnxgrad.finetuning.peft_adapter import PeftAdapter
 from onnxgrad.finetuning.saved_run import CHECKPOINT, Plan, SavedRun, first_day, locked
 from onnxgrad.finetuning.settings import OPTIONS_OF_SOME_TASKS, Settings
 from onnxgrad.finetuning.source import Source
 from onnxgrad.finetuning.task import Recipe, Task
 from onnxgrad.finetuning.training import Training
-from onnxgrad.finetuning.tuned_folder import write_tuned_folder
+from onnxgrad.finetuning.tuned_folder import TunedFolder, write_tuned_folder
 
 
 def finetune(
@@ -38,6 +40,9 @@ def finetune(
     settings, out = Settings(output=Path(output), **options), Path(output)
     folder = Source.find(str(source), settings.model_file)
     _check_output(folder, out)
+    adapter = PeftAdapter(Path(settings.adapter)) if settings.adapter else None
+    if adapter:
+        settings = _with_adapter(settings, adapter, options)
     day = first_day(out)
     candidates = (
         [tasks.named(task) if isinstance(task, str) else task] if task else tasks.built_in()
@@ -47,7 +52,9 @@ def finetune(
     generator = Generator(chosen, recipe.layers)
     if not generator.has_adapters:  # As in a network of quantized convolutions.
         recipe = _recipe_of(chosen, is_head_alone=True)
-    memory = plan_memory(chosen, generator, [*examples, *held_out], recipe.batch_size)
+    blaming = adapter.blamed_for_unknown_layers if adapter else contextlib.nullcontext
+    with blaming():
+        memory = plan_memory(chosen, generator, [*examples, *held_out], recipe.batch_size)
     if memory != MemoryPlan(settings.recompute):
         _show("memory", _in_words(memory))
 
@@ -55,9 +62,12 @@ def finetune(
     plan = Plan(steps, recipe.learning_rate, chosen.digest(held_out), memory.recompute)
     stops_early = not (settings.steps or settings.epochs)
     identity = _identity_of(chosen, recipe) | {"examples": chosen.digest(examples)}
-    warm_up = chosen.head_recipe if chosen.warms_head_up and generator.has_adapters else None
+    identity["adapter"] = adapter and adapter.digest()
+    # A head warms up on the features of the model alone, which PEFT's adapter changes.
+    warms_up = chosen.warms_head_up and generator.has_adapters and not adapter
+    warm_up = chosen.head_recipe if warms_up else None
     training = Training(chosen, examples, held_out, recipe.batch_size, memory, warm_up)
-    with locked(out):
+    with locked(out), blaming():
         if (out / CHECKPOINT).exists():
             run = SavedRun(out, out / CHECKPOINT)
             if stops_early and run.has_stalled:
@@ -67,6 +77,10 @@ def finetune(
             _show("resuming", f"after step {run.steps_taken}")
         else:
             run = _start(training, generator)
+        if adapter:
+            run.start_weights = adapter.weights_for(out / "artifacts", run.state)
+            if not run.steps_taken:
+                run.take_start_weights()
         run.adopt(identity, plan, day)
         training.take_steps(run, plan, stops_early)
         _show("losses", f"{run.losses.latest()}; see {out / 'losses.png'}")
@@ -80,15 +94,56 @@ def finetune(
             )
         private = [Path(path) for path in (data, settings.eval_data) if path]
         tuned = write_tuned_folder(folder, run, chosen.config(), private)
-    _show("wrote", f"{out / 'model'}, which stands in for {folder.folder}")
-    for reason, names in tuned.left_out.items():
-        _show("left out", f"{textwrap.shorten(', '.join(names), 300)}, {reason}")
+    _show_result(folder, tuned, out)
     if held_out:
         try:
             _compare(chosen, tuned.source, held_out)
         except ModelError as error:  # A model may be made for other hardware than the CPU.
             warnings.warn(f"the tuned folder is whole, but not measured: {error}", stacklevel=2)
     return out / "model"
+
+
+def apply_adapter(
+    source: StrPath, adapter: StrPath, output: StrPath, model_file: str | None = None
+) -> Path:
+    """Does what the command does without data, and returns the folder with PEFT's adapter in it."""
+    out, folder = Path(output), Source.find(str(source), model_file)
+    _check_output(folder, out)
+    peft = PeftAdapter(Path(adapter))
+    _show("adapter", peft.describe())
+    with locked(out), _draft_folder(out) as draft:
+        if (out / CHECKPOINT).exists():
+            raise OptionError(f"{str(out)!r} holds a run. Give -o another folder.")
+        shutil.rmtree(draft, ignore_errors=True)  # A killed command may have left one.
+        artifacts = draft / "artifacts"
+        with peft.blamed_for_unknown_layers():
+            generate_for_export(
+                folder, artifacts, lora=peft.patterns(), lora_rank=peft.rank, lora_alpha=peft.alpha
+            )
+        run = SavedRun(draft, artifacts / "checkpoint.safetensors")
+        run.start_weights = peft.weights_for(artifacts, run.state)
+        run.take_start_weights()
+        CheckpointState.save_checkpoint(run.state, run.result)
+        tuned = write_tuned_folder(folder, run, {}, [])
+        tuned.source.folder.rename(out / "model")
+    _show_result(folder, tuned, out)
+    return out / "model"
+
+
+def _with_adapter(settings: Settings, adapter: PeftAdapter, given: dict[str, Any]) -> Settings:
+    for option in ("layers", "lora", "lora_rank", "lora_alpha"):
+        if given.get(option) is not None:
+            raise OptionError(f"--adapter settles --{option.replace('_', '-')}. Leave that out.")
+    _show("adapter", adapter.describe())
+    return dataclasses.replace(
+        settings, lora=adapter.patterns(), lora_rank=adapter.rank, lora_alpha=adapter.alpha
+    )
+
+
+def _show_result(source: Source, tuned: TunedFolder, out: Path) -> None:
+    _show("wrote", f"{out / 'model'}, which stands in for {source.folder}")
+    for reason, names in tuned.left_out.items():
+        _show("left out", f"{textwrap.shorten(', '.join(names), 300)}, {reason}")
 
 
 def _show(topic: str, text: str) -> None:

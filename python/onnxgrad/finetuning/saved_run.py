@@ -19,7 +19,7 @@ from onnxgrad.finetuning.losses import Losses
 
 CHECKPOINT = "trained.safetensors"
 BEST_CHECKPOINT = "best.safetensors"
-_IMPLIED_SETTINGS = {"task": "chat", "layers": None}  # Earlier releases knew no others.
+_IMPLIED_SETTINGS = {"task": "chat", "layers": None, "adapter": None}  # Of earlier releases.
 _PATIENCE = 3  # Evaluations without progress, after which a run of the default length stops.
 
 
@@ -77,6 +77,7 @@ class SavedRun:
         curves = self.note("losses").items()
         self.losses = Losses(**{name: {int(k): v for k, v in c.items()} for name, c in curves})
         self.best: Best | None = None
+        self.start_weights: dict[str, Any] = {}  # Those of `--adapter`, by name.
         self._unsaved_best: bytes | None = None
         # That file describes itself, since a kill may fall between the writes of the two.
         if checkpoint == out / CHECKPOINT and (out / BEST_CHECKPOINT).exists():
@@ -112,11 +113,16 @@ class SavedRun:
         self.set_note("best", asdict(self.best))
         self._unsaved_best = self.state.to_bytes(format="safetensors")
 
+    def take_start_weights(self) -> None:
+        for name, weight in self.start_weights.items():
+            self.state.parameters[name] = weight
+
     @contextlib.contextmanager
     def untrained(self) -> Iterator[None]:
-        """Within the block, the state has the weights that the artifacts start with."""
+        """Within the block, the state has the weights that the run started with."""
         trained = self.state.to_bytes()
         self.state.load_from(self.out / "artifacts" / "checkpoint.safetensors")
+        self.take_start_weights()
         try:
             yield
         finally:

@@ -24,6 +24,7 @@ class Settings:
     eval_data: Path | None = None
     hold_out: float | None = None
 
+    adapter: Path | None = None
     layers: int | None = None
     lora: Sequence[str] | None = None
     lora_rank: int = 8
