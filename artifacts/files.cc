@@ -14,6 +14,7 @@
 #include "checkpoint/origin.h"
 #include "export/plan.h"
 #include "onnxgrad/runtime.h"
+#include "packing/packing.h"
 #include "parameters/adapters/choose.h"
 #include "parameters/names.h"
 #include "targets/custom_ort_optimizer.h"
@@ -124,6 +125,7 @@ absl::StatusOr<std::vector<OutputFile>> ModelFiles(Generation& g, const std::str
   save_options.metadata.erase(kOriginKey);
   if (!origin.empty()) save_options.metadata[kOriginKey] = origin;
   save_options.metadata[kSetKey] = SetId(g.manifest, origin);
+  if (g.packs_tokens) save_options.metadata[kPacksTokensKey] = "1";
   if (!g.weigher.empty()) save_options.metadata[kWeigherKey] = g.weigher;
   nlohmann::json outputs = nlohmann::json::array();
   for (const Port& port : g.model.outputs) outputs.push_back(port.name);
@@ -139,6 +141,7 @@ absl::StatusOr<std::vector<OutputFile>> ModelFiles(Generation& g, const std::str
   std::vector<OutputFile> files;
   for (const Model* model : g.models.all()) {
     SaveOptions own = WithRoles(save_options, *model);
+    if (model->name != "training") own.metadata.erase(kPacksTokensKey);
     if (model->name == "optimizer" && !slice_update.empty())
       own.metadata[kSliceUpdateKey] = slice_update;
     if (model->name == kFeaturesModel) own.metadata[kFeatureLayoutKey] = g.halves.value().layout;

@@ -47,7 +47,8 @@ struct Generation {
   std::optional<Halves> halves;
   ArtifactModels models;
   size_t first_laid_out_id = 0;  // Of the nodes from here on, only those of `models` stay.
-  std::string weigher;           // The metadata for kWeigherKey, if the loss has one.
+  bool packs_tokens = false;
+  std::string weigher;  // The metadata for kWeigherKey, if the loss has one.
 
   std::optional<Checkpoint> adopted;  // In place of a fresh one.
   Manifest manifest;

@@ -114,8 +114,10 @@ absl::Status TileLargeTensors(Generation& g) {
   const bool is_decoder = g.options.loss == LossType::kCausalLm || g.options.no_cache;
   g.roots = TileHead(g.arena, *g.rules, g.roots, sources, saves_memory);
   if (!g.options.no_packing) {
-    g.roots = PackTokens(g.arena, *g.rules, g.forward.inputs, g.model.constants, g.roots, sources,
-                         is_decoder);
+    const std::optional<Values> packed = PackTokens(
+        g.arena, *g.rules, g.forward.inputs, g.model.constants, g.roots, sources, is_decoder);
+    g.packs_tokens |= packed.has_value();
+    g.roots = packed.value_or(g.roots);
   }
   g.roots = TileAttention(g.arena, *g.rules, g.roots, sources, saves_memory || is_decoder);
   return absl::OkStatus();

@@ -321,20 +321,21 @@ class Packing {
 
 }  // namespace
 
-Values PackTokens(Arena& arena, const Rules& rules, const Ports& inputs, const Values& constants,
-                  const Values& roots, const Values& sources, bool is_decoder) {
+std::optional<Values> PackTokens(Arena& arena, const Rules& rules, const Ports& inputs,
+                                 const Values& constants, const Values& roots,
+                                 const Values& sources, bool is_decoder) {
   auto input = std::ranges::find_if(inputs, IsMask);
   const Value mask = input != inputs.end() ? input->value : Value();
   if (!mask && is_decoder) input = std::ranges::find_if(inputs, HasGrid);
-  if (input == inputs.end()) return roots;
+  if (input == inputs.end()) return std::nullopt;
 
   const Arena::Origin origin(arena, "packing", [] { return std::string("packing the tokens"); });
   const TokenGrid grid(input->value);
   // Equal masks of the layers become one, and are then examined once.
   const Values plain = Simplify(
       arena, WithSizesOfGrid(arena, grid, WithoutFusedLayers(arena, rules, roots)), constants);
-  if (!arena.faults().empty()) return roots;
-  return Packing(arena, rules, grid, plain, sources).Run(mask).value_or(roots);
+  if (!arena.faults().empty()) return std::nullopt;
+  return Packing(arena, rules, grid, plain, sources).Run(mask);
 }
 
 }  // namespace onnxgrad

@@ -16,6 +16,8 @@ from ort_training import Job, needs_runtime, run_jobs
 from support import build_model, normal
 from test_runtimes import on_openvino
 
+from onnxgrad.finetuning.memory import MemoryPlan
+
 
 def padded(rows, filler=0, side="right"):
     length = max(map(len, rows))
@@ -76,10 +78,12 @@ class Pair:
         shapeless = {v.name for v in model.graph.value_info if None in declared_shape(v)}
         assert shapeless <= {"cos_cache", "sin_cache"}  # Long-rope's tables differ in length.
         values = check_shapes(model, feeds)
+        if "onnxgrad.packs_tokens" not in {entry.key for entry in model.metadata_props}:
+            return None
         for value in model.graph.value_info:
             if re.fullmatch(r"packed_tokens_\d+", str(*declared_shape(value)[-1:])):
                 return values[value.name].shape[-1]
-        return None
+        pytest.fail("no tensor has the length of the row")
 
 
 @pytest.fixture(scope="module")
@@ -284,3 +288,14 @@ def test_on_target_ort(causal, tmp_path):
     run_jobs([job])
     for name, expected in causal.plain.run(feeds).items():
         assert_close(job.results()[name], expected, name=name)
+
+
+def test_finetune_groups_by_length_where_a_model_is_not_packed():
+    lengths = [20, 300, 25, 290, 31, 100]
+    assert MemoryPlan().split(lengths, int) == [lengths]
+    assert MemoryPlan().split(lengths, int, spares_padding=True) == [
+        [300, 290],
+        [100],
+        [31, 25, 20],
+    ]
+    assert MemoryPlan().split([9, 30, 12], int, spares_padding=True) == [[9, 30, 12]]

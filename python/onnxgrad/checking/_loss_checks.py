@@ -32,8 +32,7 @@ def check_against_forward(
     training, loss = subject.graph.without_dropout(), subject.loss["output"]
     label = "the forward model"
     # Packed tokens are not those of the forward model. The eval model has the training one's loss.
-    is_packed = any(node.name.startswith("packing/") for node in training.nodes([loss]))
-    if is_packed and subject.load_eval is not None:
+    if "onnxgrad.packs_tokens" in subject.graph.metadata and subject.load_eval is not None:
         training = subject.load_eval()
     predictions = _predictions(training, forward, loss)
     forward_feeds = feeds | first_step_feeds(forward, feeds)

@@ -21,6 +21,7 @@ _CGROUP = Path("/sys/fs/cgroup")
 _BYTES_PER_POSITION_AND_WEIGHT = 1 / 32
 _LEAST_BYTES_PER_POSITION = 1 << 19
 _BYTES_PER_WEIGHT = 12
+_PADDING_WORTH_A_PASS = 128  # In positions.
 
 
 @dataclass(frozen=True)
@@ -28,18 +29,21 @@ class MemoryPlan:
     recompute: bool = False
     most_positions: float = math.inf  # Of a pass, with its padding.
 
-    def split(self, examples: Sequence[E], length_of: Callable[[E], int]) -> list[list[E]]:
+    def split(
+        self, examples: Sequence[E], length_of: Callable[[E], int], spares_padding: bool = False
+    ) -> list[list[E]]:
         """Examples of similar lengths share a pass. The longest come first, so that a run which
         does not fit fails at once."""
-        if len(examples) * max(map(length_of, examples)) <= self.most_positions:
-            return [list(examples)]
         passes: list[list[E]] = []
-        for example in sorted(examples, key=length_of, reverse=True):
-            if passes and (len(passes[-1]) + 1) * length_of(passes[-1][0]) <= self.most_positions:
+        for index, example in enumerate(sorted(examples, key=length_of, reverse=True)):
+            width = length_of(passes[-1][0]) if passes else math.inf
+            spared = (width - length_of(example)) * (len(examples) - index) if spares_padding else 0
+            fits = passes and (len(passes[-1]) + 1) * width <= self.most_positions
+            if fits and spared < _PADDING_WORTH_A_PASS:
                 passes[-1].append(example)
             else:
                 passes.append([example])
-        return passes
+        return passes if len(passes) > 1 else [list(examples)]
 
 
 def free_memory() -> int:

@@ -3,13 +3,15 @@
 import contextlib
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Generic
 
 from tqdm import tqdm
 
+from onnxgrad import _core
 from onnxgrad.api import CheckpointState, LinearLRScheduler, Module, Optimizer
 from onnxgrad.errors import Error
 from onnxgrad.finetuning import loop
@@ -47,7 +49,7 @@ class Training(Generic[E]):
         loop.train(
             module,
             optimizer,
-            tqdm(map(self._as_passes, batches), "head", steps, unit="step"),
+            tqdm(self._in_training_passes(batches, artifacts), "head", steps, unit="step"),
             schedule=LinearLRScheduler(optimizer, steps // 20, steps, recipe.learning_rate),
             before_update=lambda: self.task.before_update(state),
         )
@@ -89,7 +91,7 @@ class Training(Generic[E]):
                 loop.train(
                     module,
                     optimizer,
-                    map(self._as_passes, batches),
+                    self._in_training_passes(batches, run.out / "artifacts"),
                     schedule=LinearLRScheduler(optimizer, steps // 20, steps, plan.learning_rate),
                     before_update=lambda: self.task.before_update(run.state),
                     after_step=after_step,
@@ -108,8 +110,16 @@ class Training(Generic[E]):
         module = Module(training, state, evaluation, self.task.settings.device)
         return module, Optimizer(artifacts / "optimizer_model.onnx", module)
 
-    def _as_passes(self, batch: Sequence[E]) -> list[Pass]:
-        return [self.task.as_pass(part) for part in self.memory.split(batch, self.task.length)]
+    def _in_training_passes(
+        self, batches: Iterable[Sequence[E]], artifacts: Path
+    ) -> Iterator[list[Pass]]:
+        """A model that computes padding gets passes of similar lengths, if it can weigh them."""
+        metadata = partial(_core.read_metadata, artifacts / "training_model.onnx")
+        task, weighs = self.task, bool(metadata("onnxgrad.weigher"))
+        groups = task.takes_passes and weighs and not metadata("onnxgrad.packs_tokens")
+        for batch in batches:
+            parts = self.memory.split(batch, task.length, spares_padding=groups)
+            yield [task.as_pass(part) for part in parts]
 
     def _in_passes(self, examples: Sequence[E]) -> list[list[E]]:
         size, length_of = self.batch_size, self.task.length
