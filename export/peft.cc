@@ -17,6 +17,35 @@ using Json = nlohmann::ordered_json;
 // A module has several adapters where the file keeps apart what PyTorch packs. They share their A.
 using Modules = std::map<std::string, std::vector<TrainedAdapter>>;
 
+// The file of an encoder names its layers from the encoder, but PEFT from the whole model, in which
+// the encoder lies beside the decoder.
+absl::Status CompleteEncoderNames(const ExportJob& job, std::vector<TrainedAdapter>& adapters) {
+  const auto& original = job.set.manifest.value().original;
+  const auto is_decoders = [](const PortInfo& input) { return input.name.starts_with("decoder_"); };
+  if (!original || original->other_files.empty() ||
+      std::ranges::none_of(EvalInputs(job), is_decoders))
+    return absl::OkStatus();
+  std::optional<std::string> parent;
+  std::vector<std::string*> of_encoder;
+  for (TrainedAdapter& adapter : adapters) {
+    std::string& module = adapter.info.module;
+    if (const size_t end = module.find("decoder."); end != std::string::npos) {
+      parent = module.substr(0, end);
+    } else if (module.find_first_of("0123456789") != std::string::npos &&
+               !absl::StrContains(module, "encoder.")) {  // A head has no number.
+      of_encoder.push_back(&module);
+    }
+  }
+  for (std::string* module : of_encoder) {
+    if (!parent) {
+      return Refusal("`--format peft`: the model does not tell the full name of the encoder's ",
+                     Quote(*module), ". Adapt the decoder too, or export the whole model.");
+    }
+    *module = Text(*parent, "encoder.", *module);
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Modules> ByModule(const std::vector<TrainedAdapter>& adapters) {
   Modules modules;
   std::vector<std::string> nameless;
@@ -83,7 +112,8 @@ absl::StatusOr<std::vector<OutputFile>> PeftFiles(const ExportJob& job) {
                                                          : "Export",
                    " the whole model.");
   }
-  ASSIGN_OR_RETURN(const std::vector<TrainedAdapter> adapters, TrainedAdapters(job));
+  ASSIGN_OR_RETURN(std::vector<TrainedAdapter> adapters, TrainedAdapters(job));
+  RETURN_IF_ERROR(CompleteEncoderNames(job, adapters));
   ASSIGN_OR_RETURN(const Modules modules, ByModule(adapters));
   const double alpha = LoraSetting(job, "alpha");
   Json config = {

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from expansion_support import check_expansion, covered_by, kernel, refusal_of
+from expansion_support import check_expansion, check_in_dtype, covered_by, kernel, refusal_of
 from gradient_oracles import Fixed
 from support import normal
 
@@ -60,6 +60,11 @@ COVERED = covered_by(CASES)
 @pytest.mark.parametrize("case", CASES, ids=repr)
 def test_output_and_gradients(case, tmp_path):
     check_expansion(case, tmp_path)
+
+
+@pytest.mark.parametrize("case", [CASES[0], CASES[6]], ids=repr)
+def test_float16_with_symbolic_shapes(case, tmp_path):
+    check_in_dtype(case, np.float16, tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,11 @@ import torch
 import transformers
 from decoder_exports import CONFIGS, make_model, with_genai
 from letter_models import write_lines
-from model_runs import assert_close
+from model_runs import assert_close, run
 from safetensors.numpy import load_file, save_file
+from task_folders import exported
 
+from onnxgrad import export_model
 from onnxgrad.__main__ import main
 from onnxgrad.finetuning.serving import Writer
 from onnxgrad.finetuning.source import Source
@@ -77,6 +79,29 @@ def test_an_adapter_goes_into_the_model_as_it_is(sources, architecture, entries,
     model = save_adapter(make_model(architecture), tmp_path / "adapter", **entries)
     assert finetune(sources(architecture), tmp_path) == 0
     check_same_scores(tmp_path / "out" / "model", model)
+
+
+def test_an_encoder_and_its_decoder_take_one_adapter_and_give_it_back(tmp_path):
+    source, adapter, out = exported("t5"), tmp_path / "adapter", tmp_path / "out"
+    original = transformers.T5ForConditionalGeneration.from_pretrained(f"{source}-torch")
+    model = save_adapter(original, adapter, target_modules=["q", "v"])
+    assert finetune(source, tmp_path) == 0
+    ids = np.array([TOKENS])
+    feeds = {"input_ids": ids, "attention_mask": ids * 0 + 1, "encoder_attention_mask": ids * 0 + 1}
+    states = run(out / "model" / "encoder_model.onnx", feeds)["last_hidden_state"]
+    scores = run(out / "model" / "decoder_model.onnx", feeds | {"encoder_hidden_states": states})
+    expected = model(input_ids=torch.tensor(ids), decoder_input_ids=torch.tensor(ids)).logits
+    assert_close(scores["logits"], expected.detach().numpy(), 1e-4)
+
+    shutil.rmtree(out)
+    data = write_lines(tmp_path / "pairs.jsonl", [{"prompt": "a", "completion": "b"}])
+    assert finetune(source, tmp_path, "--data", data, "--steps", 1, "--learning-rate", 1e-9) == 0
+    back = tmp_path / "back"
+    export_model(out / "artifacts", back, out / "trained.safetensors", format="peft")
+    given, returned = (load_file(f / "adapter_model.safetensors") for f in (adapter, back))
+    assert given.keys() == returned.keys()
+    for name, matrix in given.items():
+        assert_close(returned[name], matrix, name=name)
 
 
 def test_a_run_goes_on_from_an_adapter(sources, tmp_path, capsys):

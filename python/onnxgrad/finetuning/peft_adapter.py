@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from onnxgrad.api import CheckpointState
 from onnxgrad.errors import InvalidFileError, ModelError, UnknownNameError
-from onnxgrad.finetuning.source import read_json
+from onnxgrad.finetuning.source import Kind, Source, read_json
 from onnxgrad.manifest import read_manifest
 
 Matrix = NDArray[np.float32]
@@ -22,6 +22,7 @@ _CONFIG, _TENSORS = "adapter_config.json", "adapter_model.safetensors"
 _TENSOR_NAME = re.compile(
     r"base_model\.model\.(?P<module>\w[\w.]*)\.lora_(?:([AB])\.weight|embedding_([AB]))"
 )
+_ENCODER = re.compile(r"^(model\.)?encoder\.")
 # PEFT's variants are off by default, so any other entry that is set is refused, also a future one.
 _UNDERSTOOD_ENTRIES = {"peft_type", "r", "lora_alpha", "use_rslora", "init_lora_weights", "bias"}
 _UNDERSTOOD_ENTRIES |= {"target_modules", "exclude_modules", "layers_to_transform"}
@@ -36,7 +37,7 @@ _OTHER_MODEL = "Give the ONNX export of the model that it was trained on"
 
 
 class PeftAdapter:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, source: Source) -> None:
         self._folder = folder
         for name in (_CONFIG, _TENSORS):
             if not (folder / name).is_file():
@@ -52,6 +53,9 @@ class PeftAdapter:
             0.5 * bool(config.get("use_rslora"))
         )
         self._modules = self._read_modules()
+        if source.kind in (Kind.TEXT_TO_TEXT, Kind.SPEECH):
+            # The file of an encoder names its layers from the encoder.
+            self._modules = {_ENCODER.sub("", name): m for name, m in self._modules.items()}
 
     def describe(self) -> str:
         base = self._config.get("base_model_name_or_path")

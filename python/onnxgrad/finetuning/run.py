@@ -40,7 +40,7 @@ def finetune(
     settings, out = Settings(output=Path(output), **options), Path(output)
     folder = Source.find(str(source), settings.model_file)
     _check_output(folder, out)
-    adapter = PeftAdapter(Path(settings.adapter)) if settings.adapter else None
+    adapter = PeftAdapter(Path(settings.adapter), folder) if settings.adapter else None
     if adapter:
         settings = _with_adapter(settings, adapter, options)
     day = first_day(out)
@@ -109,7 +109,7 @@ def apply_adapter(
     """Does what the command does without data, and returns the folder with PEFT's adapter in it."""
     out, folder = Path(output), Source.find(str(source), model_file)
     _check_output(folder, out)
-    peft = PeftAdapter(Path(adapter))
+    peft = PeftAdapter(Path(adapter), folder)
     _show("adapter", peft.describe())
     with locked(out), _draft_folder(out) as draft:
         if (out / CHECKPOINT).exists():
