@@ -41,6 +41,11 @@ def texts(*letters, name="texts.csv"):
     return name
 
 
+def saved(name, text, encoding="utf-8"):
+    Path(name).write_text(text, encoding)
+    return name
+
+
 def pictures():
     rng = np.random.default_rng(0)
     for name, colour in COLOURS.items():
@@ -230,6 +235,20 @@ def test_a_classifier_that_gains_a_class_keeps_its_own(suffix, capsys):
     assert_close(after[0, 2], before[0, 2])
 
 
+def test_a_model_that_scores_each_class_by_itself(capsys):
+    assert finetune("bert", texts(*"ab"), "--layers", 0, "--steps", 5, out="first") == 0
+    assert main(["try", "first", "aaa"]) == 2 and "'first/model'" in capsys.readouterr().err
+    model, config = Path("first/model"), Path("first/model/config.json")
+    shown = []
+    for problem in "regression", "multi_label_classification":
+        config.write_text(json.dumps(json.loads(config.read_text()) | {"problem_type": problem}))
+        shown.append(float(tried(capsys, model, "aaa").split()[2].rstrip("%,")))
+        assert finetune(model, texts(*"ab")) == 2
+        assert "--classes replace" in capsys.readouterr().err and not Path("out").exists()
+    assert shown[1] == pytest.approx(100 / (1 + np.exp(-shown[0])), abs=0.1)
+    assert finetune(model, texts(*"ab"), "--classes", "replace", "--layers", 0, "--steps", 1) == 0
+
+
 def test_a_network_that_takes_no_adapters_gets_the_recipe_of_a_head(capsys):
     source = shutil.copytree(exported("resnet"), Path("source"))
     quantize_dynamic(exported("resnet") / "model.onnx", source / "model.onnx")
@@ -250,6 +269,9 @@ def test_a_task_of_ones_own():
         ("vit", lambda: texts(*"ab"), [], ["encoder of pictures", "a table with 'text', 'label'"]),
         ("gpt2", pictures, [], ["a decoder of text", "a folder with 3 folders"]),
         ("bert", completions, [], ["'prompt', 'completion'", "anchor, positive"]),
+        ("bert", lambda: texts(*"ab", name="texts.txt"), [], ["line 1", "must end in .csv"]),
+        ("bert", lambda: saved("d.jsonl", '{"text": "a"}', "utf-16"), [], ["line 1: no UTF-8"]),
+        ("bert", lambda: saved("d.csv", 'text,label\na,"[0, 1]"\nb,[1]'), [], ["[1] is a list"]),
         ("bert", lambda: texts("a"), [], ["all examples have the class"]),
         ("bert", lambda: texts(*"ab"), ["--beta", 1], ["--beta does not apply"]),
         ("bert", lambda: texts(*"ab"), ["--task", "speech"], ["Whisper"]),

@@ -29,6 +29,8 @@ from onnxgrad.finetuning.task import Evaluation, Measure, Task
 _WEIGHT, _BIAS = "new_head.weight", "new_head.bias"
 _MARK = "onnxgrad_task"  # In the config of a folder whose classes a user has taught it.
 _MOST_SHOWN = 5
+_SEVERAL_LABELS = "multi_label_classification"
+_LIST = re.compile(r"""\[\s*(\d+(\s*,\s*\d+)*|['"].*['"])?\s*\]""")  # As a cell of CSV holds it.
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -187,15 +189,22 @@ class Classifying(Task[Labelled]):
         return {}
 
     def likeliest(self, contents: Iterable[Any]) -> str:
-        """For `answer`: the source's first choices, with their chances."""
+        """For `answer`: the source's first choices, scored as Transformers' pipelines do."""
         if not self.own_classes:
             raise OptionError("the model has no classes. `onnxgrad finetune` gives it some.")
         session, lines = Session(self.source.model), []
+        problem = self.source.config.get("problem_type")
         for content in contents:
             scores = session.run(self.inputs([Labelled(content, ())]))["logits"][0]
-            chances = np.exp(log_softmax(scores))
-            best = np.argsort(-chances)[:_MOST_SHOWN]
-            lines.append(", ".join(f"{self.own_classes[i]} {chances[i]:.1%}" for i in best))
+            form = ".1%"
+            if problem == "regression":
+                form = ".3f"
+            elif problem == _SEVERAL_LABELS or len(scores) == 1:
+                scores = np.exp(-np.logaddexp(0, -scores))  # The sigmoid.
+            else:
+                scores = np.exp(log_softmax(scores))
+            best = np.argsort(-scores)[:_MOST_SHOWN]
+            lines.append(", ".join(f"{self.own_classes[i]} {scores[i]:{form}}" for i in best))
         return "\n".join(lines)
 
     @staticmethod
@@ -222,6 +231,13 @@ class Classifying(Task[Labelled]):
                 )
         if wish == "replace":
             shared = {}
+        problem = self.source.config.get("problem_type")
+        if shared and problem in (_SEVERAL_LABELS, "regression"):
+            raise OptionError(
+                f"the model scores each class by itself (its problem_type is {problem!r}), but "
+                "this task learns one class for each example. Give --classes replace to get such "
+                "a model, or write a task of your own: see docs/finetuning.md."
+            )
         self._kept = len(own) if shared else 0
         new = [label for label in labels if label not in shared]
         self.classes = own[: self._kept] + new
@@ -249,6 +265,8 @@ def as_label(value: Any) -> str:
     if not isinstance(value, str | int | float) or not str(value).strip():
         raise ValueError("it needs one class, as text or as a whole number")
     label = unicodedata.normalize("NFC", " ".join(str(value).split()))
+    if _LIST.fullmatch(label):
+        raise ValueError(f"{label} is a list. It needs one class, as text or as a whole number")
     if isinstance(value, float) and not value.is_integer():
         raise ValueError(f"{label} is no class. Write the classes as text or as whole numbers")
     return re.sub(r"^(-?\d+)\.0$", r"\1", label)

@@ -116,6 +116,8 @@ class Source:
             )
         if not Path(name).is_dir():
             return _download(name, model_file)
+        if (Path(name) / "losses.csv").exists() and (tuned := Path(name) / "model").is_dir():
+            raise OptionError(f"{name!r} is the output of a run. Give its model, {str(tuned)!r}.")
         return _in_folder(name, Path(name), model_file)
 
     def digest(self) -> str:

@@ -43,6 +43,11 @@ class Table:
         _, first = next(self._records(), (0, None))
         return list(first) if isinstance(first, dict) else []
 
+    def first_fault(self) -> str | None:
+        """Why the first record cannot be read, if that is so."""
+        number, first = next(self._records(), (0, None))
+        return self._fault(number, first) if isinstance(first, Exception) else None
+
     def convert(self, convert: Callable[[Record, int], T]) -> list[T]:
         """`convert` gets each record and its line's number, and raises ValueError to refuse it."""
         results, faults = [], []
@@ -56,7 +61,7 @@ class Table:
             except Error:
                 raise
             except (ValueError, RecursionError) as error:
-                faults.append(f"{self.label}, line {number}: {_reason(error)}.")
+                faults.append(self._fault(number, error))
                 if len(faults) == _MOST_FAULTS:
                     break
         if faults:
@@ -141,7 +146,10 @@ class Table:
             return self._content.decode("utf-8-sig")
         except UnicodeDecodeError as error:
             number = self._content.count(b"\n", 0, error.start) + 1
-            raise InvalidFileError(f"{self.label}, line {number}: {_reason(error)}.") from error
+            raise InvalidFileError(self._fault(number, error)) from error
+
+    def _fault(self, number: int, error: Exception) -> str:
+        return f"{self.label}, line {number}: {_reason(error)}."
 
     def _check_size(self, number: int, size: int) -> None:
         if size > MOST_LINE_BYTES:
@@ -194,7 +202,7 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
 
 def _reason(error: Exception) -> str:
     if isinstance(error, UnicodeDecodeError):
-        return "no UTF-8. Save the file so"
+        return 'no UTF-8. Save the file in that encoding; a spreadsheet calls it "CSV UTF-8"'
     if isinstance(error, json.JSONDecodeError):
         return (
             f"no JSON at column {error.colno} ({error.msg}). Put one whole object on each line, or "

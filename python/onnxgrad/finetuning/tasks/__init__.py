@@ -43,6 +43,8 @@ def choose(candidates: list[TaskType], source: Source, data: Data) -> TaskType:
         )
     near = [task for task in candidates if task in for_model or task.takes(data)] or candidates
     needs = "".join(f"\n  {t.name}: {t.model_kind.value}, and {t.describe_data()}" for t in near)
+    if data.form != "folders" and not data.columns and (fault := data.table.first_fault()):
+        needs += f"\n{fault}"
     raise OptionError(
         f"no task fits. The model is {source.describe()}, and the data is {data.describe()}. "
         f"The nearest tasks need:{needs}"
