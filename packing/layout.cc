@@ -9,6 +9,7 @@
 #include "base/dtype.h"
 #include "blocks/indexing.h"
 #include "blocks/nodes.h"
+#include "ir/proto.h"
 #include "passes/memory/recompute_plan.h"
 
 namespace onnxgrad {
@@ -41,9 +42,16 @@ Values OperandsOfSteps(const AttentionPattern& pattern) {
 // Equal for two attentions that treat their scores alike, as the layers of a model mostly do.
 std::string KeyOfSteps(const AttentionPattern& pattern) {
   std::string key;
-  for (const Node* step : pattern.steps) key += step->op_type;
-  for (const Value operand : OperandsOfSteps(pattern))
-    absl::StrAppend(&key, " ", reinterpret_cast<uintptr_t>(operand.def()));
+  Value scores = pattern.scores;
+  for (const Node* step : pattern.steps) {
+    key += step->op_type;
+    for (const Value input : step->inputs)
+      absl::StrAppend(&key, " ",
+                      Identical(input, scores) ? 1 : reinterpret_cast<uintptr_t>(input.def()));
+    for (const auto& [name, attribute] : step->attributes)
+      key += AttributeToProto(name, attribute).SerializeAsString();
+    scores = step->outputs[0];
+  }
   return key;
 }
 

@@ -223,6 +223,17 @@ def causal(tmp_path_factory):
     return Pair(transformer(), tmp_path_factory.mktemp("causal"), "--loss", "causal-lm")
 
 
+def test_layers_that_read_one_mask_in_opposite_ways(tmp_path):
+    model = transformer()
+    for node in model.graph.node:
+        if node.output[0] in ("t1", "t2"):
+            scores = node.input[0]
+            node.op_type = "Where"
+            node.input[:] = ["unseen", *["low", scores][:: 1 if scores == "s1" else -1]]
+    pair = Pair(model, tmp_path, "--loss", "causal-lm")
+    assert pair.computed_tokens(with_extra(batch_of(ROWS))) == ALL
+
+
 def test_examples_with_other_biases_share_nothing(causal):
     feeds = with_extra(batch_of(ROWS))
     feeds["extra"][2, ..., 3] = 1
