@@ -80,7 +80,7 @@ Options ChooseOptions(const onnx::GraphProto& graph, Choices& choices) {
 }
 
 absl::Status CheckPrintable(const std::string& text) {
-  if (Printable(text, /*keep_newlines=*/true) == text) return absl::OkStatus();
+  if (Printable(text, /*is_message=*/true) == text) return absl::OkStatus();
   return absl::InternalError(Text("a text has control characters: ", Printable(text)));
 }
 

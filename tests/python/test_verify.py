@@ -12,6 +12,8 @@ import onnxgrad
 from onnxgrad import artifacts, errors, ops
 from onnxgrad.__main__ import main
 from onnxgrad.checking import Verdict
+from onnxgrad.checking._graph import Graph
+from onnxgrad.checking._rounding import shaken_runs
 from onnxgrad.checking._subject import load_artifacts
 
 
@@ -417,3 +419,12 @@ def test_refusals(tmp_path):
     (folder / "manifest.json").write_text(json.dumps({"format_version": 1}))
     with pytest.raises(errors.InvalidFileError, match="no manifest of these"):
         onnxgrad.verify(folder)
+
+
+@pytest.mark.parametrize("opset", [18, 22])
+def test_rounding_errors_have_a_random_sign_in_any_opset(opset, tmp_path):
+    model = build_model("g (float[64] x) => (float[64] y) { y = Tanh(x) }", opset=opset)
+    runs = shaken_runs(Graph(model, tmp_path, "the model"), ["y"], {"x": np.zeros(64, np.float32)})
+    first, second, *_ = (run["y"] / np.finfo(np.float32).eps for run in runs)
+    assert set(first) == set(second) == {-1, 1}
+    assert not np.array_equal(first, second)
