@@ -154,7 +154,8 @@ std::optional<TokenGrid::OperandAxes> TokenGrid::AxesOfOperands(const Node& node
                         : StaticDims(x.type().shape).has_value()))
       return std::nullopt;
   }
-  if (std::ranges::none_of(found, &std::optional<TokenAxes>::has_value)) return std::nullopt;
+  if (std::ranges::none_of(found, [](const auto& own) { return own.has_value(); }))
+    return std::nullopt;
   return found;
 }
 

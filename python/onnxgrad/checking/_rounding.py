@@ -14,7 +14,6 @@ from onnxgrad.checking._graph import Arrays, Graph, with_nested
 MARGIN = 4.0  # How many times its estimated error a difference must exceed to count.
 
 _RUNS = 7
-_SEED_STEP = 1_000_003  # Each run takes the next seed, and near seeds start alike.
 _ROUNDED_TYPES = (TensorProto.FLOAT16, TensorProto.FLOAT)
 # Their kernels' errors stay the same as the result nears zero.
 _ABSOLUTE = frozenset(
@@ -48,12 +47,19 @@ def _with_error(graph: Graph, y: str, is_absolute: bool, seed: int) -> str:
     dtype, single = graph.types[y], TensorProto.FLOAT
     epsilon = np.float32(np.finfo(helper.tensor_dtype_to_np_dtype(dtype)).eps)
     # Only the sign is random, since a smaller error would round away.
-    # Dropout draws it, as onnxruntime has no other random operator from opset 22 on.
-    size = graph.constant(np.array(epsilon))
-    sizes = graph.add("Expand", [size, graph.add("Shape", [y], TensorProto.INT64)], single)
-    settings = [graph.constant(np.array(value)) for value in (np.float32(0.5), True)]
-    twice_or_zero = graph.add("Dropout", [sizes, *settings], single, seed=(seed + 1) * _SEED_STEP)
-    error = graph.add("Sub", [twice_or_zero, size], single)
+    sign = graph.add("Sign", [_noise_like(graph, graph.cast(y, single), seed)], single)
+    error = graph.add("Mul", [sign, graph.constant(np.array(epsilon))], single)
     if not is_absolute:
         error = graph.add("Add", [error, graph.constant(np.ones((), np.float32))], single)
     return graph.add("Add" if is_absolute else "Mul", [y, graph.cast(error, dtype)], dtype)
+
+
+def _noise_like(graph: Graph, x: str, seed: int) -> str:
+    single = TensorProto.FLOAT
+    if graph.opset < 22:
+        return graph.add("RandomNormalLike", [x], single, seed=float(seed))
+    # From there on, onnxruntime draws only in Dropout, whose seeds 0 and 1 give the same.
+    one, half, true = (graph.constant(np.array(v)) for v in (np.float32(1), np.float32(0.5), True))
+    ones = graph.add("Expand", [one, graph.add("Shape", [x], TensorProto.INT64)], single)
+    two_or_zero = graph.add("Dropout", [ones, half, true], single, seed=seed + 1)
+    return graph.add("Sub", [two_or_zero, one], single)
