@@ -65,6 +65,8 @@ def compare(
     optimized = choice("optimize", optimize, {"a": "a", "b": "b", "both": "ab"}) or ""
     rng = make_generator(seed)
     subjects = load(a), load(b)
+    if not all(subject.gradients for subject in subjects):
+        subjects = subjects[0].unpacked(), subjects[1].unpacked()
     given = read_inputs(inputs)
     check_names(given, dim or {}, subjects)
     feeds_a, feeds_b = _find_feeds(*subjects, given, dim or {}, rng)

@@ -29,11 +29,8 @@ def check_against_forward(
     subject: Subject, forward: Graph, feeds: Arrays, tolerance: float
 ) -> list[Check]:
     """Runs the forward model as it is, and applies the artifacts' loss to what it gives."""
-    training, loss = subject.graph.without_dropout(), subject.loss["output"]
+    training, loss = subject.unpacked().graph.without_dropout(), subject.loss["output"]
     label = "the forward model"
-    # Packed tokens are not those of the forward model. The eval model has the training one's loss.
-    if "onnxgrad.packs_tokens" in subject.graph.metadata and subject.load_eval is not None:
-        training = subject.load_eval()
     predictions = _predictions(training, forward, loss)
     forward_feeds = feeds | first_step_feeds(forward, feeds)
     if not predictions or not forward.inputs.keys() <= forward_feeds.keys():

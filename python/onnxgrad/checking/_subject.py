@@ -1,7 +1,7 @@
 """Loads what is to be checked: a model, or an artifact set of either target."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,13 @@ class Subject:
     @property
     def data_inputs(self) -> list[str]:
         return [name for name in self.graph.inputs if name not in self.state]
+
+    def unpacked(self) -> "Subject":
+        """Packed tokens are not those of the forward model. The eval model has those, and the
+        same loss."""
+        if "onnxgrad.packs_tokens" not in self.graph.metadata or self.load_eval is None:
+            return self
+        return replace(self, graph=self.load_eval())
 
 
 def load(source: onnx.ModelProto | StrPath) -> Subject:
